@@ -66,6 +66,8 @@ class Activity:
             if self._runs_cell:
                 await self._cells.changes.until(lambda: not self._runs_cell, 1)
                 self._active_at, self._was_working = time.monotonic(), False
+                # A look at every process takes as long as a small cell, and the next may be on its way.
+                await self._cells.changes.until(lambda: self._runs_cell, GLANCE_S)
             elif await self._works_during(self._window_s):
                 self._active_at, self._was_working = time.monotonic(), True
             else:
