@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import socket
 import sys
 import threading
+
+#: With the usual 64 KiB, bulk data would wake three processes for each packet.
+_BUFFER_BYTES = 1 << 20
 
 
 def dial(address: str) -> socket.socket | None:
@@ -19,12 +23,16 @@ def dial(address: str) -> socket.socket | None:
 
 def join(agent: socket.socket) -> None:
     """The process ends when either direction does."""
+    for fd in (0, 1):
+        with contextlib.suppress(OSError, AttributeError):  # only Linux's pipes grow
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+    agent.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     threading.Thread(target=_copy, args=(0, agent.fileno()), daemon=True).start()
     _copy(agent.fileno(), 1)
 
 
 def _copy(source: int, sink: int) -> None:
-    buffer = memoryview(bytearray(1 << 20))
+    buffer = memoryview(bytearray(_BUFFER_BYTES))
     with contextlib.suppress(OSError):
         while data := buffer[: os.readv(source, [buffer])]:
             while data:

@@ -9,6 +9,7 @@ from typing import Any
 
 import asyncssh
 
+from .asyncssh_tuning import tune
 from .frames import Buffer
 from .peer import LinkLost
 from .transport import READ_BYTES, read_tail
@@ -57,6 +58,8 @@ class AsyncsshTransport:
     def __init__(self, hops: Sequence[asyncssh.SSHClientConnection]) -> None:
         """`hops` are the jump hosts, then the box."""
         self._hops = hops
+        for hop in hops:
+            tune(hop)
 
     @property
     def is_closed(self) -> bool:

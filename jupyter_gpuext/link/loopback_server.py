@@ -10,6 +10,7 @@ from pathlib import Path
 import asyncssh
 
 from .asyncssh_transport import CIPHERS, PACKET_BYTES, WINDOW_BYTES, AsyncsshTransport
+from .asyncssh_tuning import tune
 from .peer import LinkLost
 from .transport import READ_BYTES, Readable
 
@@ -31,6 +32,7 @@ class LoopbackServer:
                 server_host_keys=[self._host_key],
                 authorized_client_keys=asyncssh.import_authorized_keys(self._client_key.export_public_key().decode()),
                 process_factory=self._run,
+                acceptor=tune,
                 encoding=None,
                 allow_pty=False,
                 agent_forwarding=False,

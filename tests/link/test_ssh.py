@@ -71,6 +71,29 @@ def ssh_agent():
     shutil.rmtree(path.parent)
 
 
+@pytest.mark.parametrize(("cipher", "packets"), [("aes128-gcm@openssh.com", 1), ("aes128-cbc", 2)])
+def test_only_a_cipher_that_needs_filler_packets_gets_them_and_bulk_data_keeps_its_order(tmp_path, cipher, packets):
+    pieces = [bytes([number]) * size for number, size in enumerate([100_000, 1, 9_000, 5, 3_000_000, 2])]
+
+    async def echo(config):
+        transport = await ssh_builtin.connect(SshAddress("box"), SshOptions({}, None, str(config)), {})
+        with contextlib.closing(transport):
+            command, (connection,) = await transport.start("cat"), transport._hops
+            before = connection._send_seq
+            command.write(b"first")
+            assert connection._send_seq - before == packets
+            for piece in pieces:
+                command.write(piece)
+            command.end_input()
+            back = b""
+            while data := await command.read():
+                back += data
+            return back
+
+    with contextlib.closing(Sshd(tmp_path, f"Ciphers {cipher}")) as sshd:
+        assert to_the_end(echo(sshd.config_file(Ciphers=cipher))) == b"".join([b"first", *pieces])
+
+
 def test_an_alias_and_one_login_for_many_commands(client, sshd):
     assert client(sshd.config_file(RequestTTY="force", RemoteCommand="tmux"), times=3) == "hello\n" * 3
     assert sshd.logins() == 1 and not client.questions
