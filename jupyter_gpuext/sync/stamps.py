@@ -6,7 +6,7 @@ import contextlib
 import os
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from blake3 import blake3
@@ -17,6 +17,8 @@ from .reasons import CHANGED, Skip
 
 DIGEST_BYTES = 16
 READ_BYTES = 1 << 20
+#: A large file is hashed before it travels and after, and nothing else can be done with it meanwhile.
+HASH_THREADS, THREADS_FROM_BYTES = 2, 16 << 20
 TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
 _FORMAT = b"gpuext-digests 1\n"
@@ -65,8 +67,9 @@ def hash_file(path: str, size: int, given_up: Callable[[], bool] = bool) -> str:
     return digest_of(data)
 
 
-def hash_prefixes(path: str, ends: Iterable[int], given_up: Callable[[], bool] = bool) -> Iterator[str]:
-    digest, position, buffer = blake3(), 0, memoryview(bytearray(READ_BYTES))
+def hash_prefixes(path: str, ends: Sequence[int], given_up: Callable[[], bool] = bool) -> Iterator[str]:
+    digest = blake3(max_threads=HASH_THREADS if ends[-1] > THREADS_FROM_BYTES else 1)
+    position, buffer = 0, memoryview(bytearray(READ_BYTES))
     with open(os.open(path, SAFE_READ), "rb", buffering=0) as file:
         for end in ends:
             while position < end:
