@@ -74,16 +74,20 @@ class Index:
         self._effort, self._allowance = Effort.GLANCE, 0
 
     @property
-    def is_current(self) -> bool:
-        """Whether a refresh would find nothing, as far as can be told at once."""
-        return not (self.needs_scan or self.put_off or len(self.entries) <= SMALL_TREE) and self.watcher.is_quiet()
+    def is_small(self) -> bool:
+        return len(self.entries) <= SMALL_TREE
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no event has come, and no work is left over, as far as can be told at once."""
+        return not (self.needs_scan or self.put_off) and self.watcher.is_quiet()
 
     def refresh(self, effort: Effort) -> None:
         hints = self.watcher.take()
         self._effort, self._allowance = effort, READ_AT_ONCE_BYTES
         self.distrust(hints.closed)
         paths = hints.paths.union(self.put_off, self.unread if effort is Effort.ALL else ())
-        scans = self.needs_scan or not hints.complete or len(self.entries) <= SMALL_TREE
+        scans = self.needs_scan or not hints.complete or self.is_small
         self.needs_scan = True  # in case this one fails halfway
         if scans:
             self._scan("")

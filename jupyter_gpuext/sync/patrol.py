@@ -1,17 +1,17 @@
-"""Slow work beside the index: it takes no lock, so that no cell waits for it, and only leaves hints."""
+"""Work beside the index: it takes no lock, so that no cell waits for it, and only gives hints."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .index import Index
 from .stamps import hash_file, stamp_of, unsettled_for_s
 
 
-def find_missed_changes(index: Index, given_up: Callable[[], bool]) -> None:
+def missed_changes(index: Index, given_up: Callable[[], bool] = bool) -> Iterator[str]:
     """A write through another hard link or from another machine sends no event."""
     for folder, known in index.children.copy().items():
         if given_up():
@@ -22,11 +22,10 @@ def find_missed_changes(index: Index, given_up: Callable[[], bool]) -> None:
                 path, is_dir = prefix + item.name, item.is_dir(follow_symlinks=False)
                 if path not in unseen:
                     if not index.rules.ignores(path, is_dir):
-                        index.watcher.hint(path)
+                        yield path
                 elif path in index.children if is_dir else index.stamps.get(path) == stamp_of(os.lstat(item.path)):
                     unseen.remove(path)
-        for path in unseen:
-            index.watcher.hint(path)
+        yield from unseen
 
 
 def read_unread(index: Index, given_up: Callable[[], bool]) -> None:

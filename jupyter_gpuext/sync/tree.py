@@ -71,11 +71,14 @@ class Tree:
                 index.rules, index.run_bit, index.needs_scan = IgnoreRules(lines), run_bit, True
 
     def is_current(self) -> bool:
-        """Does not block. False may only mean that it cannot tell."""
+        """Reads no file and waits for no thread. False may only mean that it cannot tell."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            return self.index.is_current and self._identify() == self._identity
+            index = self.index
+            if not index.is_quiet or self._identify() != self._identity:
+                return False
+            return not index.is_small or not any(patrol.missed_changes(index))
         except OSError:
             return False
         finally:
@@ -106,7 +109,8 @@ class Tree:
 
     def find_missed_changes(self) -> None:
         if not self.index.needs_scan and self.index.watcher.sends_events:
-            patrol.find_missed_changes(self.index, lambda: self.is_closed)
+            for path in patrol.missed_changes(self.index, lambda: self.is_closed):
+                self.index.watcher.hint(path)
 
     def read_unread(self) -> None:
         with self._reading:

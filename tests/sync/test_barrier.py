@@ -108,6 +108,16 @@ def test_writes_that_send_no_event_are_found_by_a_thorough_flush(pair):
     assert files(pair.laptop) == {"anchor": "through another link"}
 
 
+def test_a_small_folder_shows_a_cell_even_the_writes_that_send_no_event(pair, monkeypatch):
+    monkeypatch.setattr(index, "SMALL_TREE", 200)
+    os.link(pair.laptop / "anchor", pair.root / "elsewhere")
+    pair.until(lambda: not stamps.unsettled_for_s(os.stat(pair.root / "elsewhere")))
+    pair.flush(Effort.BARRIER)
+    write(pair.root / "elsewhere", "through another link")
+    pair.before_cell()
+    assert files(pair.box) == {"anchor": "through another link"}
+
+
 def test_a_write_through_a_memory_map(pair):
     pair.flush()
     with open(pair.box / "anchor", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
