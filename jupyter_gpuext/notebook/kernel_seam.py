@@ -47,6 +47,8 @@ class KernelSeam:
             store_history=False,
             allow_stdin=content.get("allow_stdin", False),
         )
+        sys.stdout.flush()  # ahead of whatever the box prints next
+        sys.stderr.flush()
         return reply
 
     def refuse_debugger(self, reason: Callable[[], str | None]) -> None:
@@ -90,8 +92,6 @@ class KernelSeam:
         return json.loads(self._session.pack(value))
 
     def reply(self, request: Request, content: Message, metadata: Message | None = None) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
         reply_type = request.message["header"]["msg_type"].replace("_request", "_reply")
         self._session.send(request.stream, reply_type, content, request.message, ident=request.ident, metadata=metadata)
 
