@@ -22,8 +22,8 @@ from ipykernel.kernelapp import IPKernelApp
 from tornado.ioloop import IOLoop
 
 from ..checkpoint.cell_context import cells
+from ..checkpoint.errors import Abandoned, describe
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.save import Abandoned, describe
 from ..environment import on_import
 from ..link.frames import Frame, encode, read_frame
 from ..link.messages import COMM_HANDLED, COMM_TYPES, COUNT_KEY, setup_body

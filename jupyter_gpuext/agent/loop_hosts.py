@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..checkpoint import widgets
+from ..checkpoint.bytecode import PYTHON
 from ..checkpoint.contents import users
 from ..checkpoint.manifest import Blob, Loop, Manifest
-from ..checkpoint.save import PYTHON
 from ..link.frames import Frame, encode, read_frame
 from ..model.errors import GpuextError, error_from
 from . import reach

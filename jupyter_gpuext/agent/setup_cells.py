@@ -13,10 +13,10 @@ from typing import Any
 from IPython.utils.capture import capture_output
 
 from ..checkpoint.contents import OURS
+from ..checkpoint.errors import describe
 from ..checkpoint.load import Loaded
 from ..checkpoint.manifest import Manifest, SetupCell
 from ..checkpoint.namespace import user_variables
-from ..checkpoint.save import describe
 from ..model.errors import GpuextError
 from . import reach
 

@@ -8,8 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..checkpoint.pickler import NotSaved
-from ..checkpoint.save import Abandoned
+from ..checkpoint.errors import Abandoned, NotSaved
 
 #: A variable that yields no bytes for this long is skipped.
 STALL_S = 60.0

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint.contents import excluded_among, users
+from ..checkpoint.errors import StoreFailed
 from ..checkpoint.load import Loaded, load
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.namespace import drop_variables, user_variables
-from ..checkpoint.save import StoreFailed, save
+from ..checkpoint.save import save
 from ..checkpoint.store import Store
 from ..model.errors import GpuextError
 from ..model.secrets import guarded_values

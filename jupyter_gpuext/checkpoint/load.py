@@ -13,7 +13,7 @@ from typing import Any
 from ..model.errors import Damaged
 from . import process_state, shell_hooks, widgets
 from .cell_context import cells
-from .chunk_reader import NOT_REMADE, ChunkReader
+from .chunk_reader import ChunkReader
 from .collector import collector_paused
 from .errors import describe
 from .loading import Loading, loading
@@ -21,8 +21,6 @@ from .manifest import Manifest, Part
 from .salvage import salvage
 from .store import Store
 from .tensors import OutOfDeviceMemory
-
-__all__ = ["NOT_REMADE", "Loaded", "load"]
 
 
 @dataclass

@@ -17,7 +17,7 @@ import cloudpickle
 
 from . import buffers, bytecode, libraries, revive
 from .buffers import OUT_OF_BAND_BYTES, OutOfBand
-from .errors import NotSaved as NotSaved
+from .errors import NotSaved
 from .paths import inside
 from .pickle_file import PickleFile
 from .regions import Region

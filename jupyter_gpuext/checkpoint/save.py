@@ -15,7 +15,7 @@ from .buffers import OutOfBand
 from .bytecode import PYTHON
 from .chunk_writer import ChunkWriter
 from .collector import collector_paused
-from .errors import Abandoned, NotSaved, StoreFailed, describe
+from .errors import NotSaved, describe
 from .groups import Groups
 from .manifest import Blob, Manifest, Part
 from .mapped_files import MappedFiles
@@ -23,8 +23,6 @@ from .pickle_file import PickleFile
 from .pickler import NamespacePickler
 from .store import Store
 from .survey import Survey
-
-__all__ = ["PYTHON", "Abandoned", "NotSaved", "StoreFailed", "describe", "save"]
 
 
 def save(

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.chunk_reader import NOT_REMADE
 from ..checkpoint.contents import excluded_among, lost_by, users
-from ..checkpoint.load import NOT_REMADE, Loaded, load
+from ..checkpoint.errors import StoreFailed
+from ..checkpoint.load import Loaded, load
 from ..checkpoint.namespace import user_variables
-from ..checkpoint.save import StoreFailed, save
+from ..checkpoint.save import save
 from ..checkpoint.store import Store
 from ..home import Home
 from ..model.errors import GpuextError

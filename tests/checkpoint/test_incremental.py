@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jupyter_gpuext.checkpoint import store as store_module
+from jupyter_gpuext.checkpoint.errors import Abandoned
 from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES
-from jupyter_gpuext.checkpoint.save import Abandoned
 from jupyter_gpuext.checkpoint.store import Store
 
 from .trip import checkpoint, revive

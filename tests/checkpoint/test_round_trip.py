@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jupyter_gpuext.checkpoint import store as store_module
+from jupyter_gpuext.checkpoint.errors import Abandoned, StoreFailed
 from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES, Manifest
-from jupyter_gpuext.checkpoint.save import Abandoned, StoreFailed
 from jupyter_gpuext.model.errors import Damaged
 
 from .trip import cell, checkpoint, revive

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jupyter_gpuext.checkpoint.load import NOT_REMADE
+from jupyter_gpuext.checkpoint.chunk_reader import NOT_REMADE
 from jupyter_gpuext.model.errors import Damaged
 
 from .trip import cell, checkpoint, revive

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint.errors import describe
 from ...checkpoint.namespace import user_variables
-from ...checkpoint.save import describe
 from ...model.errors import GpuextError, UsageError
 from ...model.roster import Member, Roster
 from ...model.text import last_lines, quoted
