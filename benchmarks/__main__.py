@@ -5,6 +5,8 @@ import platform
 import statistics
 import sys
 
+from jupyter_gpuext.system import interrupt_when_told_to_end
+
 from . import report
 from .groups import GROUPS, results_of
 
@@ -13,6 +15,7 @@ known = {**GROUPS, **{one: [one] for group in GROUPS.values() for one in group}}
 if not names or not known.keys() >= set(names):
     sys.exit(f"Name some of: {', '.join(known)}.")
 
+interrupt_when_told_to_end()  # so that the hubs and sshd end too
 for name in names:
     lines, loads = [report.HEAD], [os.getloadavg()[0]]
     print(report.HEAD)

@@ -6,8 +6,10 @@ import os
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from blake3 import blake3
 from IPython.core.interactiveshell import InteractiveShell
 
 from jupyter_gpuext.checkpoint.load import load
@@ -90,7 +92,34 @@ class Kishu(Tool):
         self.kishu.checkout(self.last_commit.read_text(), skip_notebook=True)
 
 
-TOOLS = {"ours": Ours, "dill": Dill, "torch.save": TorchSave, "Kishu": Kishu}
+class Floor(Tool):
+    """Only what no checkpoint with named chunks can do without: hash and copy the arrays' bytes, on all cores."""
+
+    def forget(self):
+        for file in self.folder.glob("*.bytes"):
+            file.unlink()
+
+    def save(self):
+        def write(name, value):
+            array = sys.modules["numpy"].asarray(value)
+            blake3(array.view("u1")).digest()
+            (self.folder / f"{name}.{type(value).__name__}.bytes").write_bytes(array.data)
+
+        arrays = {name: value for name, value in self.variables().items() if hasattr(value, "nbytes")}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(write, arrays, arrays.values()))
+
+    def restore(self):
+        def read(file):
+            array, (name, kind, _) = sys.modules["numpy"].fromfile(file, "f4"), file.name.split(".")
+            blake3(array.view("u1")).digest()
+            return name, sys.modules["torch"].from_numpy(array) if kind == "Tensor" else array
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self.shell.user_ns.update(pool.map(read, self.folder.glob("*.bytes")))
+
+
+TOOLS = {"ours": Ours, "floor": Floor, "dill": Dill, "torch.save": TorchSave, "Kishu": Kishu}
 
 
 def resident(field):

@@ -87,7 +87,7 @@ class Trials:
 
     def beside(self, step, figure, show):
         """Ours, and the others, as text."""
-        others = (f"{case} {show(self.of(case, step, figure))}" for case in self._samples if case != "ours")
+        others = (f"{case} {show(self.of(case, step, figure))}" for case in self._samples if case in PEERS)
         return show(self.of("ours", step, figure)), ", ".join(others)
 
     def faster(self, what, step, peer, times=None, figure="seconds"):
@@ -95,6 +95,12 @@ class Trials:
         target = f"at least {times}x" if times else "none"
         columns = self.beside(step, figure, duration)
         return Result(what, *columns, f"{gain:.1f}x as fast as {peer}", target, times and times / gain)
+
+    def over_floor(self, step, floor):
+        ours, least = self.of("ours", step), self.of("floor", step)
+        return Result(
+            f"The same (peer: only {floor})", *map(duration, (ours, least)), f"{ours / least:.2f}x", "none", None
+        )
 
     def under(self, what, step, figure, limit, less=0):
         ours, peers = self.beside(step, figure, lambda size: format_bytes(max(0, int(size - less))))
@@ -110,12 +116,14 @@ class Trials:
 
 def arrays():
     size = 2_000_000_000
-    trials = Trials(3, {tool: (tool, noise(size)) for tool in ("ours", *PEERS)})
+    trials = Trials(3, {tool: (tool, noise(size)) for tool in ("ours", "floor", *PEERS)})
     yield trials.faster("First checkpoint of 2 GB", "first", "dill", 3)
+    yield trials.over_floor("first", "hashing and writing the bytes")
     yield trials.faster("The same: CPU time of all threads", "first", "dill", figure="cpu")
     yield trials.faster("The next, after a 1 MB change", "second", "dill", 10)
     yield trials.under("The same: stored", "second", "stored", 10_000_000)
     yield trials.faster("Restore in a new process", "restore", "dill", 1)
+    yield trials.over_floor("restore", "reading and hashing the bytes")
     yield trials.faster("The same: CPU time of all threads", "restore", "dill", figure="cpu")
     yield trials.under("Extra memory, first checkpoint", "first", "memory", size // 10)
     yield trials.under("Extra memory, the next", "second", "memory", size // 10)
@@ -130,6 +138,13 @@ def growth():
         trials = Trials(3, {"small": ("ours", small), "large": ("ours", large)})
         for step, name in (("first", "First checkpoint"), ("second", "Next checkpoint"), ("restore", "Restore")):
             yield ratio(f"{name} of {what}, CPU time", *(trials.of(one, step, "cpu") for one in ("large", "small")), 13)
+
+
+def growth_floor():
+    trials = Trials(3, {"small": ("floor", noise(500_000_000)), "large": ("floor", noise(5_000_000_000))})
+    times = (trials.of(one, "first", "cpu") for one in ("large", "small"))
+    what = "Only hashing and writing 5 GB (peer: 0.5 GB), CPU time"
+    yield ratio(what, *times, 13)._replace(target="none", share=None)
 
 
 def objects():

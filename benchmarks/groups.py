@@ -13,7 +13,7 @@ GROUPS = {
     "sync": ["sync.small_files", "sync.large_file", "sync.large_tree", "sync.delta", "sync.busy_link"],
     "million": ["sync.million"],
     "checkpoints": ["checkpoints.arrays", "checkpoints.cells"],
-    "growth": ["checkpoints.growth", "checkpoints.objects"],
+    "growth": ["checkpoints.growth", "checkpoints.growth_floor", "checkpoints.objects"],
     "gpu": ["checkpoints.gpu"],
 }
 

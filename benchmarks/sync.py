@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import glob
 import os
 import random
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 from jupyter_gpuext.sync.index import MAX_PATHS
+from jupyter_gpuext.sync.nameless import NamelessFiles
+from jupyter_gpuext.sync.stamps import digest_of, hash_file
 from jupyter_gpuext.system import box_processes
 from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
@@ -98,7 +101,21 @@ def assert_same(ours, theirs):
     assert all(filecmp.cmp(ours / name, theirs / name, shallow=False) for name in names[0][::100])
 
 
-def _first_copy(what, make, rounds, limit):
+def _hash_then_create(_ssh, source, target):
+    """The floor: the laptop's and the box's steps for each file, with no link, index or record between them."""
+    paths = sorted(glob.glob("*/*", root_dir=source))
+    for path in paths:
+        hash_file(f"{source}/{path}", os.lstat(f"{source}/{path}").st_size)
+    for folder in os.listdir(source):
+        os.makedirs(target / folder)
+    data = os.urandom(4096)
+    with NamelessFiles() as files:
+        for path in paths:
+            digest_of(data)
+            files.create(f"{target}/{path}", data, executable=False)
+
+
+def _first_copy(what, make, rounds, limit, floor=None):
     for round_trip_s, link in DELAYS.items():
         with bench(round_trip_s) as b:
             b.attach()
@@ -113,20 +130,29 @@ def _first_copy(what, make, rounds, limit):
             def by_peer(peer, b=b, source=source):
                 target = Path(tempfile.mkdtemp(dir=b.root), "copy")
                 elapsed = afresh(lambda: timed(lambda: peer(b.ssh, source, target)))
-                assert_same(source, target)
+                if peer is not floor:
+                    assert_same(source, target)
                 shutil.rmtree(target.parent)
                 return elapsed
 
-            ours, rsync = medians(
-                rounds, lambda b=b, source=source: afresh(lambda: b.deliver(source)), lambda: by_peer(peers.rsync)
+            others = [peers.rsync, *([floor] if floor and not round_trip_s else [])]
+            ours, rsync, *least = medians(
+                rounds,
+                lambda b=b, source=source: afresh(lambda: b.deliver(source)),
+                *(functools.partial(by_peer, peer) for peer in others),
             )
             unison = by_peer(peers.unison)  # far behind, and no target rests on it
         result = ratio(f"First copy of {what}, {link}", ours, rsync, limit)
         yield result._replace(peer=f"rsync {result.peer}, unison {duration(unison)}")
+        for seconds in least:
+            bare = ratio("Only hashing them, and then creating them, with no link (peer: rsync)", seconds, rsync, 1)
+            yield bare._replace(target="none", share=None)
 
 
 def small_files():
-    yield from _first_copy("20,000 files of 4 KiB", lambda folder: make_files(folder, 20_000), 3, 1.0)
+    yield from _first_copy(
+        "20,000 files of 4 KiB", lambda folder: make_files(folder, 20_000), 5, 1.0, _hash_then_create
+    )
 
 
 def large_file():
