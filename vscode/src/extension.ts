@@ -1,5 +1,3 @@
-import { execFile } from "node:child_process";
-import { homedir } from "node:os";
 import * as vscode from "vscode";
 import { Attacher } from "./attach.js";
 import { commands } from "./commands.js";
@@ -7,24 +5,15 @@ import { Controller } from "./controller.js";
 import { reportFailure } from "./failures.js";
 import { Hub } from "./hub.js";
 import { announceNews } from "./news.js";
-import { startProgram } from "./program.js";
-import type { Exec } from "./program.js";
+import { execute, startProgram } from "./program.js";
 import { Sessions } from "./sessions.js";
 import { showStatus } from "./status.js";
 import { Terminals } from "./terminals.js";
 import { SessionTree } from "./tree.js";
 import { Ui } from "./ui.js";
 
-/** Not in the workspace, where `python -m` would take a package of that name from. */
-const exec: Exec = ([program = "", ...words]) =>
-  new Promise((resolve) => {
-    execFile(program, words, { cwd: homedir(), maxBuffer: 64 << 20, windowsHide: true }, (error, stdout, stderr) =>
-      resolve({ status: !error ? 0 : typeof error.code === "number" ? error.code : null, stdout, stderr }),
-    );
-  });
-
 export function activate(context: vscode.ExtensionContext): void {
-  const hub = new Hub(() => startProgram(vscode, exec), context.globalState);
+  const hub = new Hub(() => startProgram(vscode, execute), context.globalState);
   const ui = new Ui(vscode, hub.client);
   const sessions = new Sessions(ui, hub);
   const attacher = new Attacher(ui, hub, sessions.addKey);

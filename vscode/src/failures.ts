@@ -1,7 +1,7 @@
 import { messageOf } from "@jupyter-gpuext/hub-client";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
-import { NotInstalled } from "./program.js";
+import { AWAY_FROM_FOLDER, NotInstalled } from "./program.js";
 import { Declined, plain } from "./ui.js";
 import type { Api } from "./ui.js";
 
@@ -15,7 +15,7 @@ export async function reportFailure(vscode: Api, error: unknown, wheels: string)
   if (way === "Set Its Path") return void commands.executeCommand("workbench.action.openSettings", "gpuext.path");
   if (!way) return;
   const wheel = join(wheels, readdirSync(wheels).find((name) => name.endsWith(".whl")) ?? "");
-  const installing = new ProcessExecution(python, ["-m", "pip", "install", wheel]);
+  const installing = new ProcessExecution(python, ["-m", "pip", "install", wheel], AWAY_FROM_FOLDER);
   await tasks.executeTask(
     new Task({ type: "gpuext" }, TaskScope.Global, "Install jupyter-gpuext", "GPU", installing, []),
   );

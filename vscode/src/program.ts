@@ -1,5 +1,7 @@
 import { API_VERSION } from "@jupyter-gpuext/hub-client";
 import type { Schemas } from "@jupyter-gpuext/hub-client";
+import { execFile } from "node:child_process";
+import { homedir } from "node:os";
 import type { Api } from "./ui.js";
 
 /** What `gpuext hub start --json` prints. */
@@ -18,6 +20,16 @@ export interface Program extends Started {
 
 /** The status is null if there is no such program. */
 export type Exec = (command: string[]) => Promise<{ status: number | null; stdout: string; stderr: string }>;
+
+/** `python -m` imports from the folder that it starts in, and a box may write to the synced one. */
+export const AWAY_FROM_FOLDER = { cwd: homedir() };
+
+export const execute: Exec = ([program = "", ...words]) =>
+  new Promise((resolve) => {
+    execFile(program, words, { ...AWAY_FROM_FOLDER, maxBuffer: 64 << 20, windowsHide: true }, (error, stdout, stderr) =>
+      resolve({ status: !error ? 0 : typeof error.code === "number" ? error.code : null, stdout, stderr }),
+    );
+  });
 
 interface PythonExtension {
   environments: { getActiveEnvironmentPath(): { path: string } };

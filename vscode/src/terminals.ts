@@ -5,11 +5,9 @@ import { basename, dirname, isAbsolute, join, relative, sep } from "node:path";
 import type { TerminalOptions } from "vscode";
 import type { Attacher } from "./attach.js";
 import type { Hub } from "./hub.js";
+import { AWAY_FROM_FOLDER } from "./program.js";
 import type { Sessions } from "./sessions.js";
 import type { Ui } from "./ui.js";
-
-/** `python -m` imports from the folder that it starts in, and a box may write to the synced one. */
-const AWAY_FROM_FOLDER = { cwd: homedir() };
 
 /** As the box spells it, or undefined for a file outside the folder. */
 export function pathOnBox(folder: string, file: string): string | undefined {
