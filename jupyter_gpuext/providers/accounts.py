@@ -16,6 +16,7 @@ from .endpoints import endpoint, variable
 from .http import Api, Reply
 from .keys import Key, from_variable
 from .rentals import Rental
+from .rows import PLAIN_ID
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,11 @@ class KeyedProvider:
         return None
 
     def new_id(self, reply: Any, *path: str | int) -> str:
-        """The id at `path` in the answer to a create. It goes into URLs and scripts, so it must be plain."""
+        """The id at `path` in the answer to a create."""
         with contextlib.suppress(LookupError, TypeError):
             for step in path:
                 reply = reply[step]
-            if type(reply) in (str, int) and re.fullmatch(r"[\w-]+", str(reply), re.ASCII):
+            if type(reply) in (str, int) and re.fullmatch(PLAIN_ID, str(reply)):
                 return str(reply)
         raise UnknownOutcome(f"{self.title} did not name what it made.")
 

@@ -21,7 +21,7 @@ from ..settings import read_text
 from . import aws_groups, aws_images, aws_volumes
 from .accounts import Account
 from .adapter import Order
-from .aws_client import PROFILE, Duplicate, call, config_files, enabled_regions, in_every_region, request, where
+from .aws_client import PROFILE, Duplicate, call, config_files, enabled_regions, in_every_region, request, tag, where
 from .base import Access, Box, Instance, InstanceState
 from .cloud import CloudProvider
 from .endpoints import ssh_port
@@ -29,7 +29,7 @@ from .first_stage import authorise
 from .images import Fit
 from .keys import Key, clean_key
 from .rentals import Rental
-from .rows import address, every_page
+from .rows import MAX_RATE, address, every_page
 from .self_release import SelfRelease
 
 #: The open driver in Amazon's images needs this compute capability.
@@ -130,9 +130,8 @@ class Aws(CloudProvider):
         if volume := order.offer.volume:
             await aws_volumes.wait_until_free(account, volume, self._ours(), None)
         image = await aws_images.newest(account, order.offer)
-        root: Any = next(
-            (one for one in image["BlockDeviceMappings"] if one["DeviceName"] == image["RootDeviceName"]), {}
-        )
+        disks = image.get("BlockDeviceMappings", [])
+        root: Any = next((one for one in disks if one.get("DeviceName") == image["RootDeviceName"]), {})
         size = max(_disk(account), root.get("Ebs", {}).get("VolumeSize", 0))
         with contextlib.suppress(Duplicate):
             await call(account, "create_security_group", GroupName=order.label, Description="SSH to one gpuext box")
@@ -151,7 +150,7 @@ class Aws(CloudProvider):
         return await aws_groups.private_address((await self.accounts_for(rental, access))[0], rental)
 
     async def launch(self, account: Account, order: Order, prepared: str) -> str:
-        image, device, size, zone = prepared.split(" ")
+        image, device, size, zone = prepared.split(" ", 3)
         assert order.offer.terms
         ceiling = min(filter(None, [Decimal(order.offer.terms["ceiling"]), account.access.settings.max_price]))
         spot = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time", "MaxPrice": f"{ceiling:.4f}"}}
@@ -183,20 +182,20 @@ class Aws(CloudProvider):
         async def page(cursor: str | None) -> tuple[list[Any], Any]:
             paging = {"MaxResults": 1000, **({"NextToken": cursor} if cursor else {})}
             reply = await call(account, "describe_instances", Filters=where("tag-key", TAG), **paging)
-            return account.api.part(reply, "Reservations", list), reply.get("NextToken")
+            return reply["Reservations"], reply.get("NextToken")
 
         port = ssh_port(account.access.environ)
         return [
             Instance(
                 one["InstanceId"],
-                next((tag["Value"] for tag in one.get("Tags", []) if tag["Key"] == TAG), ""),
+                tag(one, TAG),
                 _STATES.get(one.get("State", {}).get("Name"), "booting"),
                 address(one.get("PublicIpAddress"), port, "ubuntu"),
                 one.get("StateReason", {}).get("Message", ""),
                 region=account.region or None,
             )
             for reservation in await every_page(page, self.title)
-            for one in reservation.get("Instances", [])
+            for one in reservation["Instances"]
         ]
 
     async def boxes(self, access: Access) -> list[Instance]:
@@ -212,7 +211,7 @@ class Aws(CloudProvider):
     async def clean_up(self, account: Account, rental: Rental) -> None:
         names = {"Name": "group-name", "Values": [rental.label, aws_groups.network_of(rental.label)]}
         reply = await call(account, "describe_security_groups", Filters=[names])
-        for group in account.api.part(reply, "SecurityGroups", list):
+        for group in reply["SecurityGroups"]:
             await call(account, "delete_security_group", GroupId=group["GroupId"])
 
     def self_release(self, account: Account, rental: Rental) -> SelfRelease:
@@ -247,10 +246,11 @@ class Aws(CloudProvider):
                 StartTime=datetime.now(timezone.utc),
             )
             for row in reply["SpotPriceHistory"]:
-                now[row["InstanceType"]] = max(Decimal(row["SpotPrice"]), now.get(row["InstanceType"], Decimal(0)))
+                kind, price = row["InstanceType"], round(Decimal(row["SpotPrice"]), 4)
+                now[kind] = max(price, now.get(kind, Decimal(0)))
         return [
-            replace(offer, price_per_hour=round(now[offer.name], 4), as_of=None)
-            if offer.spot and offer.region == region and now.get(offer.name)
+            replace(offer, price_per_hour=now[offer.name], as_of=None)
+            if offer.spot and offer.region == region and 0 < now.get(offer.name, 0) < MAX_RATE
             else offer
             for offer in offers
         ]

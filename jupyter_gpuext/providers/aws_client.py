@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib.util
+import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,14 @@ _KINDS: list[tuple[tuple[str, ...], type[ProviderError]]] = [
     (("InvalidGroup.NotFound",), Transient),  # a new group takes a moment to be known everywhere
     ((".Duplicate",), Duplicate),
 ]
+#: To the SDK every field is optional. These are read without a check, so a reply must have them, each as one word.
+_NEEDED = {
+    "describe_images": ["Images.ImageId", "Images.RootDeviceName"],
+    "describe_instances": ["Reservations.Instances.InstanceId"],
+    "describe_regions": ["Regions.RegionName"],
+    "describe_security_groups": ["SecurityGroups.GroupId"],
+    "describe_volumes": ["Volumes.VolumeId", "Volumes.AvailabilityZone"],
+}
 
 
 def config_files(environ: Mapping[str, str]) -> tuple[Path, Path]:
@@ -76,7 +85,10 @@ async def request(account: Account, operation: str, **parameters: Any) -> Any:
         try:
             with _making:
                 client = _client(secret, config_files(environ), region, account.url, proxy_for(host, environ))
-            return getattr(client, operation)(**parameters)
+            reply = getattr(client, operation)(**parameters)
+            for path in _NEEDED.get(operation, []):
+                _require(reply, *path.split("."))
+            return reply
         except exceptions.ClientError as error:
             raise _from_reply(error.response) from None
         except exceptions.SSLError:  # also in the middle of a reply
@@ -109,8 +121,12 @@ def where(name: str, value: str) -> list[dict[str, Any]]:
     return [{"Name": name, "Values": [value]}]
 
 
+def tag(row: Any, key: str) -> str:
+    return next((one.get("Value", "") for one in row.get("Tags", []) if one.get("Key") == key), "")
+
+
 async def enabled_regions(account: Account) -> set[str]:
-    return {one["RegionName"] for one in account.api.part(await call(account, "describe_regions"), "Regions", list)}
+    return {one["RegionName"] for one in (await call(account, "describe_regions"))["Regions"]}
 
 
 async def in_every_region(account: Account, look: Callable[[Account], Awaitable[list[T]]]) -> list[T]:
@@ -122,6 +138,14 @@ async def in_every_region(account: Account, look: Callable[[Account], Awaitable[
         if isinstance(answer, BaseException) and not (lists and isinstance(answer, BadKey)):
             raise answer
     return [one for found in lists for one in found]
+
+
+def _require(value: Any, name: str, *below: str) -> None:
+    if below:
+        for item in value[name]:
+            _require(item, *below)
+    elif not re.fullmatch(r"[\w./-]{1,200}", value[name], re.ASCII):
+        raise ValueError(name)
 
 
 def _from_reply(reply: Mapping[str, Any]) -> ProviderError:

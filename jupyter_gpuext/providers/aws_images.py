@@ -55,4 +55,4 @@ async def _described(account: Account, name: str) -> list[Any]:
         reply = await call(account, "describe_images", Filters=where("image-id", name))
     else:
         reply = await call(account, "describe_images", Owners=["amazon"], Filters=where("name", name))
-    return account.api.part(reply, "Images", list)
+    return list(reply["Images"])

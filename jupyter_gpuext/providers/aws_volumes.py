@@ -14,8 +14,8 @@ from ..model.text import last_lines
 from ..model.units import format_duration
 from . import mounts
 from .accounts import Account
-from .aws_client import call, in_every_region, where
-from .rows import every_page
+from .aws_client import call, in_every_region, tag, where
+from .rows import MAX_AMOUNT, every_page
 
 #: A large machine takes minutes to end, and holds its volumes until then.
 FREE_S = 900
@@ -32,10 +32,10 @@ async def listed(account: Account) -> list[Volume]:
             reply = await call(
                 regional, "describe_volumes", MaxResults=500, **({"NextToken": cursor} if cursor else {})
             )
-            return account.api.part(reply, "Volumes", list), reply.get("NextToken")
+            return reply["Volumes"], reply.get("NextToken")
 
         return [
-            Volume("aws", row["VolumeId"], _name(row), regional.region, row["AvailabilityZone"], "", _price(row))
+            _volume(row, regional.region)
             for row in await every_page(page, "AWS")
             # One that ends with its machine is that machine's own disk.
             if not any(one.get("DeleteOnTermination") for one in row.get("Attachments", []))
@@ -90,8 +90,7 @@ async def _change(account: Account, operation: str, **parameters: str) -> Provid
 
 
 async def _describe(account: Account, volume: Volume) -> Any:
-    reply = await call(account, "describe_volumes", Filters=where("volume-id", volume.id))
-    rows = account.api.part(reply, "Volumes", list)
+    rows = (await call(account, "describe_volumes", Filters=where("volume-id", volume.id)))["Volumes"]
     if not rows or rows[0].get("State") in ("deleting", "deleted", "error"):
         raise UsageError(f"The volume {volume} is gone, or has failed. Look at it in the console of AWS.")
     return rows[0]
@@ -105,17 +104,15 @@ async def _holders(account: Account, row: Any) -> dict[str, str]:
             continue
         holder = one.get("InstanceId") or "a service of AWS"
         reply = await call(account, "describe_instances", Filters=where("instance-id", holder))
-        machines = (each for group in account.api.part(reply, "Reservations", list) for each in group["Instances"])
-        holders[holder] = next((each["State"]["Name"] for each in machines), "unknown")
+        machines = (each for group in reply["Reservations"] for each in group["Instances"])
+        holders[holder] = next((each.get("State", {}).get("Name") for each in machines), None) or "unknown"
     return holders
 
 
-def _price(row: Any) -> Decimal:
-    return storage_per_hour(row.get("Size") or 0, PER_GB_MONTH)
-
-
-def _name(row: Any) -> str:
-    return next((tag["Value"] for tag in row.get("Tags", []) if tag["Key"] == "Name"), "")
+def _volume(row: Any, region: str) -> Volume:
+    size_gb = row["Size"] if 0 < row.get("Size", 0) < MAX_AMOUNT else 0
+    price = storage_per_hour(size_gb, PER_GB_MONTH)
+    return Volume("aws", row["VolumeId"], tag(row, "Name"), region, row["AvailabilityZone"], "", price)
 
 
 def _in_use(volume: Volume, holder: str, *, is_ours: bool) -> UsageError:

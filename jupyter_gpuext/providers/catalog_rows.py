@@ -14,6 +14,7 @@ from decimal import Decimal
 from ..model.errors import Damaged
 from ..model.gpus import Gpu, identify
 from ..model.offers import Offer, Shelf
+from .rows import is_credible
 
 MAX_CSV_BYTES = 300 << 20
 #: A flag hides a row from older readers. These mark ordinary machines; any other may not be one.
@@ -56,7 +57,7 @@ def _shelve(rows: csv.DictReader[str], cloud: str, as_of: float) -> list[Shelf]:
                 ram_gb=number(row.get("memory", "")),
                 as_of=as_of,
             )
-            if offer.is_sound:
+            if is_credible(offer):
                 shelves[offer.gpu, offer.gpu_count, offer.spot].append(offer)
         except (ValueError, ArithmeticError):
             continue

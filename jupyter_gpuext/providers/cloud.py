@@ -257,12 +257,14 @@ class CloudProvider(Adapter, Provider):
         raise NeverListed(f"{self.title} did not answer, and does not list the box.")
 
     async def _find(self, account: Account, rental: Rental) -> Instance | None:
-        """By its id once that is known, since a label can be edited in a console."""
+        """By its id, since a label can be edited in a console. It is not gone while its label is listed, either."""
         listed = await self.instances(account)
-        mine = (one for one in listed if (one.id == rental.instance if rental.instance else one.label == rental.label))
-        if (found := next(mine, None)) and (not rental.seen or (found.price_per_hour and not rental.price_per_hour)):
-            rental.instance, rental.seen, rental.price_per_hour = found.id, True, found.price_per_hour
-            self.rentals.save(rental)
+        found = next((one for one in listed if one.id == rental.instance), None)
+        if found := found or next((one for one in listed if one.label == rental.label), None):
+            known = (found.id, True, rental.price_per_hour or found.price_per_hour)
+            if known != (rental.instance, rental.seen, rental.price_per_hour):
+                rental.instance, rental.seen, rental.price_per_hour = known
+                self.rentals.save(rental)
         doubtful = [one.id for one in listed if one.label is None and one.id not in rental.bystanders]
         if doubtful and rental.sent_at and not rental.instance:
             raise UnknownOutcome(f"The new machine {doubtful[0]} may be ours. Unless it is yours, delete it by hand.")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import re
 import shlex
 import tempfile
 from dataclasses import replace
@@ -27,11 +28,12 @@ from ..settings import COMMAND_TABLE, read_table
 from ..system import private_dir, shell_argv, write_atomically
 from .accounts import Account
 from .adapter import Order
-from .base import LABEL_PREFIX, Access, Instance
+from .base import LABEL_PREFIX, Access, Instance, InstanceState
 from .cloud import CloudProvider
 from .command_config import Commands, Kept, read_commands
 from .keys import Key
 from .rentals import Rental
+from .rows import PLAIN_ID
 from .self_release import SelfRelease
 
 #: For all but `create`, which may wait for the boot.
@@ -118,7 +120,7 @@ class Command(CloudProvider):
         return order.label
 
     async def instances(self, account: Account) -> list[Instance]:
-        ours = [name for name in await self._names(account.access) if name.startswith(LABEL_PREFIX)]
+        ours = [name for name in await self._names(account.access) if re.fullmatch(LABEL_PREFIX + PLAIN_ID, name)]
         return list(await asyncio.gather(*(self._instance(name, account.access) for name in ours)))
 
     async def terminate(self, account: Account, instance: str) -> None:
@@ -142,8 +144,8 @@ class Command(CloudProvider):
         try:
             done = await self._run("address", access, {"LABEL": name})
             if done.status or not done.output.strip():
-                state = "failed" if done.status in _CANNOT_RUN else "booting"
-                return Instance(name, name, state, detail=f"address: {_said(done)}")  # type: ignore[arg-type]
+                state: InstanceState = "failed" if done.status in _CANNOT_RUN else "booting"
+                return Instance(name, name, state, detail=f"address: {_said(done)}")
             address = parse_address(done.output.strip().splitlines()[-1].strip().removeprefix("ssh://"))
         except (UsageError, Transient):
             return Instance(name, name, "booting", detail="address printed no [user@]host[:port]")

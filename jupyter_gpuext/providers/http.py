@@ -87,6 +87,8 @@ async def send(method: str, url: str, environ: Mapping[str, str], *, title: str,
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
         reason = "its certificate is not trusted" if "CERTIFICATE" in str(error) else "no connection"
         raise Transient(f"Cannot reach {title}: {reason}. Check your network, then try again.") from None
+    except httpx.InvalidURL:  # by a cursor or a name from an earlier reply
+        raise Transient(f"{title} sent a reply that we cannot read. Try again later.") from None
     except (httpx.HTTPError, asyncio.TimeoutError):
         raise UnknownOutcome(f"{title} did not answer. Try again.") from None
 
@@ -190,9 +192,9 @@ def _by_status(reply: Reply) -> type[ProviderError] | None:
 
 
 def _retry_after(text: str | None) -> float | None:
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
         return float(int(text or ""))
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         return email.utils.parsedate_to_datetime(text or "").timestamp() - time.time()
     return None
 

@@ -25,7 +25,7 @@ from .endpoints import ssh_port
 from .http import Missing, Reply
 from .keys import Key, from_file, key_in_lines, user_home
 from .rentals import Rental
-from .rows import address, every_page, read_all, read_offers, read_some
+from .rows import Amount, Id, address, every_page, read_all, read_offers, read_some
 from .self_release import SelfRelease
 
 #: Lambda Stack holds all of these.
@@ -46,7 +46,10 @@ class _Duplicate(ProviderError):
 
 class _Named(msgspec.Struct):
     name: str
-    id: str = ""
+
+
+class _Key(_Named):
+    id: Id
 
 
 class _Specs(msgspec.Struct):
@@ -81,7 +84,7 @@ class _Filesystem(msgspec.Struct):
     name: str
     mount_point: str
     region: _Named
-    bytes_used: int | None = None
+    bytes_used: Amount | None = None
 
     @property
     def price_per_hour(self) -> Decimal:
@@ -89,7 +92,7 @@ class _Filesystem(msgspec.Struct):
 
 
 class _Machine(msgspec.Struct):
-    id: str
+    id: Id
     name: str | None = None
     status: str | None = None
     ip: str | None = None
@@ -180,7 +183,7 @@ class Lambda(CloudProvider):
         await account.api.call("POST", "/instance-operations/terminate", {"instance_ids": [instance]})
 
     async def clean_up(self, account: Account, rental: Rental) -> None:
-        for key in read_some(account.api.part(await account.api.get("/ssh-keys"), "data", list), _Named):
+        for key in read_some(account.api.part(await account.api.get("/ssh-keys"), "data", list), _Key):
             if key.name == rental.label:
                 await account.api.call("DELETE", f"/ssh-keys/{key.id}")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -29,7 +29,7 @@ from .first_stage import authorise
 from .http import Reply
 from .keys import Key, from_file, user_home
 from .rentals import Rental
-from .rows import address, every_page, read_all, read_some
+from .rows import Id, Rate, address, every_page, read_all, read_some
 from .self_release import SelfRelease
 
 _REGIONS = {"ny2": "us-ny2", "ca1": "us-ca1", "ams1": "eu-ams1"}
@@ -73,7 +73,7 @@ class _Template(msgspec.Struct):
 
 
 class _Script(msgspec.Struct):
-    id: str
+    id: Id
     name: str
     dtDeleted: str | None = None
 
@@ -85,13 +85,13 @@ class _Event(msgspec.Struct):
 
 
 class _Machine(msgspec.Struct):
-    id: str
+    id: Id
     name: str | None = None
     state: str | None = None
     publicIp: str | None = None
-    dtDeleted: str | None = None
-    machineType: str | None = None
-    usageRate: Decimal | None = None
+    dtDeleted: Annotated[str, msgspec.Meta(pattern="^[0-9]{4}-[0-9]{2}-")] | None = None
+    machineType: Annotated[str, msgspec.Meta(max_length=40)] | None = None
+    usageRate: Rate | None = None
 
 
 class Paperspace(CloudProvider):
@@ -205,7 +205,7 @@ class Paperspace(CloudProvider):
         async def page(cursor: str | None) -> tuple[list[Any], Any]:
             reply = await account.api.get(path, limit=120, after=cursor, **query)
             items = account.api.part(reply, "items", list)
-            return items, reply.get("hasMore") and account.api.part(reply, "nextPage", str)
+            return items, account.api.part(reply, "hasMore", bool) and (reply.get("nextPage") or True)
 
         return await every_page(page, self.title)
 
@@ -215,8 +215,8 @@ class Paperspace(CloudProvider):
         # The rate's unit is not documented, so one far from the list's is not taken for dollars an hour.
         kind, _, count = (machine.machineType or "").partition("x")
         listed = Decimal(PRICE_LIST.get(kind, ("0",))[0]) * (int(count) if count.isdecimal() else 1)
-        rate = machine.usageRate if machine.usageRate and listed / 5 < machine.usageRate < listed * 5 else None
-        price = rate and with_disk(rate, _disk(account), DISK_PER_GB_MONTH)
+        rate = Decimal(str(machine.usageRate or 0))
+        price = with_disk(rate, _disk(account), DISK_PER_GB_MONTH) if listed / 5 < rate < listed * 5 else None
         instance = Instance(machine.id, machine.name or "", state, routes, price_per_hour=price)
         if state not in ("booting", "stopped") or not (machine.name or "").startswith(LABEL_PREFIX):
             return instance

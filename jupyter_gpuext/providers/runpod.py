@@ -27,7 +27,7 @@ from .first_stage import authorise
 from .http import Reply
 from .keys import Key, from_file, key_in_lines, user_home
 from .rentals import Rental
-from .rows import address, every_page, read_all, read_offers, read_some
+from .rows import Amount, Id, address, every_page, read_all, read_offers, read_some
 from .self_release import SelfRelease
 
 IMAGES = {
@@ -69,11 +69,11 @@ class _Volume(msgspec.Struct):
     id: str
     name: str
     dataCenter: str
-    size: float = 0
+    size: Amount = 0
 
 
 class _Pod(msgspec.Struct):
-    id: str
+    id: Id
     name: str | None = None
     status: str | None = None
     dataCenterId: str | None = None
@@ -173,7 +173,7 @@ class RunPod(CloudProvider):
         async def page(cursor: str | None) -> tuple[list[Any], Any]:
             reply = await account.api.get("/pods", cursor=cursor)
             pods, paging = account.api.part(reply, "pods", list), reply.get("pagination")
-            return pods, isinstance(paging, dict) and paging.get("nextCursor")
+            return pods, isinstance(paging, dict) and (paging.get("nextCursor") or paging.get("hasNextPage"))
 
         return [_instance(pod) for pod in read_all(await every_page(page, self.title), _Pod, self.title)]
 

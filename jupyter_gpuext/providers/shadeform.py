@@ -26,7 +26,7 @@ from .cloud import CloudProvider
 from .http import Reply
 from .keys import Key, from_file, key_in_lines, user_home
 from .rentals import Rental
-from .rows import address, read_all, read_offers, read_some
+from .rows import Id, address, read_all, read_offers, read_some
 from .self_release import SelfRelease
 
 #: A large budget lasts beyond the last date that can be written.
@@ -69,12 +69,12 @@ class _Type(msgspec.Struct):
 
 
 class _Key(msgspec.Struct):
-    id: str
+    id: Id
     name: str
 
 
 class _Machine(msgspec.Struct):
-    id: str
+    id: Id
     name: str | None = None
     status: str | None = None
     status_details: str | None = None

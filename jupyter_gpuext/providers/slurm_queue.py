@@ -26,6 +26,7 @@ _OVER = frozenset(
 #: A profile's defaults could hide our job from these commands. And ssh takes a status of 255 for a dropped link.
 _PLAIN = "unset ${!SQUEUE_@} ${!SCANCEL_@}; trap '[ $? != 255 ] || exit 1' EXIT"
 _NO_ANSWER = re.compile("Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted")
+_ROW = re.compile(r"([0-9]{1,12})\|(\w{1,40})\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
 _NOT_FOUND = 127
 JUMP = ("ssh", "-T", "-a", "-x", "-oBatchMode=yes", "-oConnectTimeout=3", "-oControlPath=none")
 
@@ -110,13 +111,13 @@ class Queue:
         has_agent = f"ls {state} 2>/dev/null | grep -qx {AGENT_PID}"  # listing is what makes NFS look again
         output = await self._must(
             f"for ((n = 0; n < {int(agent_awaited_s * 5)}; n++)); do {has_agent} && break; sleep 0.2; done\n"
-            f"{has_agent} && echo gpuext:agent=yes\n"
+            f"echo gpuext:listed=next; {has_agent} && echo gpuext:agent=yes\n"
             f"""squeue -h -a -t all -u "$(id -un)" -n {label} -o 'gpuext:job=%A|%T|%P|%B|%S|%r' || exit\n"""
             f'echo "gpuext:ended=$(cat {state}/{ENDED_ITSELF} 2>/dev/null)"; echo gpuext:listed=yes',
             to="list your jobs",
         )
-        rows = [re.fullmatch(r"([0-9]{1,12})\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|(.*)", row) for row in facts(output, "job")]
-        if not facts(output, "listed") or not all(rows):
+        rows = [_ROW.fullmatch(row) for row in facts(output, "job")]
+        if len(facts(output, "listed")) != 2 or len(rows) != output.count("gpuext:job=") or not all(rows):
             raise Transient(f"The answer of squeue on {self._host} cannot be read. Try again.")
         jobs = [Job(int(row[1]), row[2], *map(last_lines, row.groups()[2:])) for row in rows if row]
         job = max(jobs, key=lambda job: (not job.is_ending, not job.is_over, job.id), default=None)

@@ -25,7 +25,7 @@ from .cloud import CloudProvider
 from .http import Missing, Reply, despite_faults
 from .keys import Key, from_file, user_home
 from .rentals import Rental
-from .rows import address, read_all, read_offers
+from .rows import Id, address, read_all, read_offers
 from .self_release import SelfRelease
 
 #: For each GPU, and the least that can be had.
@@ -46,7 +46,7 @@ class _Spec(msgspec.Struct):
 
 
 class _Machine(msgspec.Struct):
-    uuid: str
+    uuid: Id
     status: str | None = None
     ip: str | None = None
     port: int | None = None

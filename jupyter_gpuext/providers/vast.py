@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from decimal import ROUND_UP, Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -29,7 +29,7 @@ from .first_stage import authorise
 from .http import Missing, Reply
 from .keys import Key, from_file, user_home
 from .rentals import Rental
-from .rows import address, every_page, read_all, read_offers
+from .rows import MAX_AMOUNT, Rate, address, every_page, read_all, read_offers
 from .self_release import SelfRelease
 
 #: For an automatic tag, Vast picks the one that suits the host's driver.
@@ -75,7 +75,7 @@ class _Ask(msgspec.Struct):
 
 
 class _Container(msgspec.Struct):
-    id: int
+    id: Annotated[int, msgspec.Meta(gt=0, lt=MAX_AMOUNT)]
     label: str | None = None
     actual_status: str | None = None
     intended_status: str | None = None
@@ -85,7 +85,7 @@ class _Container(msgspec.Struct):
     ssh_host: str | None = None
     ssh_port: int | None = None
     is_bid: bool | None = None
-    dph_total: Decimal | None = None
+    dph_total: Rate | None = None
 
 
 class Vast(CloudProvider):
@@ -116,7 +116,7 @@ class Vast(CloudProvider):
     async def describe_account(self, account: Account) -> str:
         user = account.api.part(await account.api.get("/api/v0/users/current"), None, dict)
         credit = user.get("credit", user.get("balance"))
-        return f"{credit:.2f} USD of credit" if isinstance(credit, (int, float)) else ""
+        return f"{credit:.2f} USD of credit" if isinstance(credit, (int, float)) and abs(credit) < MAX_AMOUNT else ""
 
     async def list_offers(self, account: Account, wish: Wish) -> list[Offer]:
         api, disk = account.api, account.access.settings.disk
@@ -168,7 +168,8 @@ class Vast(CloudProvider):
     async def instances(self, account: Account) -> list[Instance]:
         async def page(cursor: str | None) -> tuple[list[Any], Any]:
             reply = await account.api.get("/api/v1/instances/", limit=25, after_token=cursor)
-            return account.api.part(reply, "instances", list), reply.get("next_token")
+            rows = account.api.part(reply, "instances", list)
+            return rows, reply.get("next_token", not cursor and reply.get("total_instances", len(rows)) != len(rows))
 
         return [_instance(one) for one in read_all(await every_page(page, self.title), _Container, self.title)]
 
@@ -248,4 +249,5 @@ def _instance(one: _Container) -> Instance:
     direct = next(iter((one.ports or {}).get("22/tcp", [])), {}).get("HostPort")
     routes = address(one.public_ipaddr, direct, "root") + address(one.ssh_host, one.ssh_port, "root")
     detail = "it was outbid" if one.is_bid and state == "stopped" else one.status_msg or one.actual_status or ""
-    return Instance(str(one.id), one.label or "", state, routes, detail, None if one.is_bid else one.dph_total)
+    price = Decimal(str(one.dph_total)) if one.dph_total and not one.is_bid else None
+    return Instance(str(one.id), one.label or "", state, routes, detail, price)

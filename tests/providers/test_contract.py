@@ -29,6 +29,7 @@ from tests.clouds import Stock
 from tests.support.waiting import until
 
 from .bench import NAMES, only
+from .damage import places
 
 #: A command-line tool has its own key and address, retries by itself, and tells no kinds of failure apart.
 BY_HTTP = NAMES
@@ -288,7 +289,7 @@ def test_a_box_is_released_with_the_key_and_endpoint_that_rented_it(bench):
 def test_another_accounts_list_does_not_confirm_a_release(bench, monkeypatch):
     box = bench.rent()
     rental = bench.provider.rentals.find(box.id)
-    bench.provider.rentals.save(replace(rental, key=None, key_fingerprint="lost", instance="999999"))
+    bench.provider.rentals.save(replace(rental, key=None, key_fingerprint="lost", instance="999999", label="gone"))
     with pytest.raises(BadKey, match="another key"):
         bench.do("destroy", box)
 
@@ -339,14 +340,6 @@ def test_an_api_that_is_down_is_transient(bench):
         bench.do("check_key")
 
 
-def leaves(value, path=()):
-    if path:
-        yield path
-    if isinstance(value, (dict, list)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*path, key))
-
-
 @only("vast", "runpod", "lambda", "thunder", "shadeform")
 def test_a_null_missing_or_odd_field_costs_at_most_its_row(bench, monkeypatch):
     for gpu in ("A6000", "H100"):
@@ -362,7 +355,7 @@ def test_a_null_missing_or_odd_field_costs_at_most_its_row(bench, monkeypatch):
     monkeypatch.setattr(http.Api, "once", record)
     assert len(bench.offers("any")) == 2
     for key, reply in dict(replies).items():
-        for *parents, last in (path for path in leaves(reply) if len(path) > 1):
+        for *parents, last in (path for path in places(reply) if len(path) > 1):
             for odd in ("missing", None, "x", -1, [], {"new": 1}, float("nan")):
                 node = replies[key] = json.loads(json.dumps(reply))
                 for step in parents:
