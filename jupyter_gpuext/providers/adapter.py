@@ -62,6 +62,10 @@ class Adapter(KeyedProvider):
     def self_release(self, account: Account, rental: Rental) -> SelfRelease:
         """Where this needs the account key, it is used only if the user shares that."""
 
+    async def describe_account(self, account: Account) -> str:
+        await self.instances(account)
+        return ""
+
     async def self_release_with_work(self, account: Account, rental: Rental) -> SelfRelease:
         """The same, from when the box holds work."""
         return self.self_release(account, rental)

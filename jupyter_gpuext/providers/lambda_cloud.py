@@ -117,10 +117,6 @@ class Lambda(CloudProvider):
             return Missing
         return _Duplicate if reply.says("global/duplicate") else None
 
-    async def describe_account(self, account: Account) -> str:
-        await self.instances(account)
-        return ""
-
     async def list_offers(self, account: Account, wish: Wish) -> list[Offer]:
         listings = account.api.part(await account.api.get("/instance-types"), "data", dict)
         return read_offers(listings.values(), _Listing, _offers)

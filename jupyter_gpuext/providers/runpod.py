@@ -100,10 +100,6 @@ class RunPod(CloudProvider):
         """Only its prose tells no capacity from a bad request, and a 403 can be about one pool of GPUs."""
         return NoCapacity if reply.request == "POST /v2/pods" and reply.status in (400, 403) else None
 
-    async def describe_account(self, account: Account) -> str:
-        await self.instances(account)
-        return ""
-
     async def list_offers(self, account: Account, wish: Wish) -> list[Offer]:
         api, settings, count = account.api, account.access.settings, wish.one_count
 

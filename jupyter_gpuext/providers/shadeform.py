@@ -104,10 +104,6 @@ class Shadeform(CloudProvider):
             return NoCapacity
         return NoCredit if reply.says("balance", "funds", "quota") else None
 
-    async def describe_account(self, account: Account) -> str:
-        await self.instances(account)
-        return ""
-
     async def list_offers(self, account: Account, wish: Wish) -> list[Offer]:
         reply = await account.api.get("/instances/types")
         return read_offers(account.api.part(reply, "instance_types", list), _Type, _offers)

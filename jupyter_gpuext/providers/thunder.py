@@ -73,10 +73,6 @@ class Thunder(CloudProvider):
             return NoCredit
         return NoCapacity if reply.says("capacity", "availab", "temporarily_disabled") else None
 
-    async def describe_account(self, account: Account) -> str:
-        await self._machines(account)
-        return ""
-
     async def list_offers(self, account: Account, wish: Wish) -> list[Offer]:
         api, settings = account.api, account.access.settings
         replies = await asyncio.gather(api.get("/v2/pricing"), api.get("/v2/specs"), api.get("/v2/status"))
