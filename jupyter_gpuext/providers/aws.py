@@ -146,7 +146,7 @@ class Aws(CloudProvider):
         return f"{image['ImageId']} {image['RootDeviceName']} {size} {zone}"
 
     async def private_address(self, box: Box, access: Access) -> str:
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         return await aws_groups.private_address((await self.accounts_for(rental, access))[0], rental)
 
     async def launch(self, account: Account, order: Order, prepared: str) -> str:

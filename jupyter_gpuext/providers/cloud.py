@@ -87,8 +87,7 @@ class CloudProvider(Adapter, Provider):
         return [one for one in listed if (one.label or "").startswith(LABEL_PREFIX) and one.state != "ending"]
 
     def may_exist(self, box: Box) -> bool:
-        rental = self.rentals.find(box.id)
-        return rental is not None and rental.sent_at is not None
+        return self.rentals.may_exist(box.id)
 
     def real_price(self, box: Box) -> Decimal | None:
         rental = self.rentals.find(box.id)
@@ -115,7 +114,7 @@ class CloudProvider(Adapter, Provider):
 
     async def connect(self, box: Box, access: Access) -> Transport:
         """The address that worked last comes first, so that a dropped link does not depend on the API."""
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         if rental.address:
             with contextlib.suppress(Unreachable, AccessDenied):
                 return await self._log_in(rental, (rental.address,), access)
@@ -134,7 +133,7 @@ class CloudProvider(Adapter, Provider):
             raise AccessDenied(f"{error} Release it with `sleep --yes`, and go on from the last checkpoint.") from None
 
     async def stop(self, box: Box, access: Access) -> None:
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         account, instance = await self._locate(rental, access)
         if instance and instance.state != "ending":
             await self._switch(account, rental, instance, on=False)  # also if it is stopped: it may be about to resume
@@ -146,7 +145,7 @@ class CloudProvider(Adapter, Provider):
         raise Transient(f"{self.title} has not yet confirmed the stop.")
 
     async def start(self, box: Box, access: Access) -> None:
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         account, instance = await self._locate(rental, access)
         if not instance or instance.state == "ending":
             raise BoxGone(f"{self.title} no longer has its disk.")
@@ -170,11 +169,11 @@ class CloudProvider(Adapter, Provider):
         self.rentals.save(rental)
 
     async def look(self, box: Box, access: Access) -> InstanceState:
-        _, instance = await self._locate(self._rental_of(box), replace(access, ask=nobody))
+        _, instance = await self._locate(self.rentals.of(box.id), replace(access, ask=nobody))
         return instance.state if instance else "ending"
 
     async def guard(self, box: Box, access: Access) -> SelfRelease | None:
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         account = (await self.accounts_for(rental, access))[0]
         key = await self.key(access)
         if key and account.key and key.secret == account.key.secret:
@@ -185,13 +184,13 @@ class CloudProvider(Adapter, Provider):
         return release if self.capabilities.can_keep_disk(spot=box.offer.spot) else replace(release, stop="")
 
     async def set_expiry(self, box: Box, access: Access) -> None:
-        rental, is_wanted = self._rental_of(box), box.expires_in_s is not None
+        rental, is_wanted = self.rentals.of(box.id), box.expires_in_s is not None
         if is_wanted or rental.may_expire:
             rental.may_expire = True
             self.rentals.save(rental)
             await self.move_expiry((await self.accounts_for(rental, access))[0], rental, box.expires_in_s)
             if not is_wanted:
-                self.rentals.save(replace(self._rental_of(box), may_expire=False))
+                self.rentals.save(replace(self.rentals.of(box.id), may_expire=False))
 
     async def own(self, box: Box, instance: Instance, access: Access) -> None:
         rental = self.rentals.find(box.id) or self._new_rental(box, await self.account(access))
@@ -215,11 +214,6 @@ class CloudProvider(Adapter, Provider):
         assert key
         kept = key.secret if key.is_fleeting else None
         return Rental(box.id, box.label, box.offer, account.url, key.fingerprint, kept, *ssh_rented.new_key(box.label))
-
-    def _rental_of(self, box: Box) -> Rental:
-        if not (rental := self.rentals.find(box.id)):
-            raise AccessDenied(f"The SSH key of {box.id} is no longer on this laptop. Release it with `sleep --yes`.")
-        return rental
 
     def _may_self_release(self, account: Account) -> bool:
         return self.capabilities.self_release != "account key" or bool(account.key and account.key.is_shared)

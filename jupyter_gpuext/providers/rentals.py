@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..model.errors import Damaged, newer_format
+from ..model.errors import AccessDenied, Damaged, newer_format
 from ..model.offers import Offer
 from ..model.targets import SshAddress
 from ..system import private_dir, write_atomically
@@ -64,6 +64,15 @@ class Rentals:
             return None
         except ValueError:
             raise Damaged(f"{path} cannot be read. Remove it, and the box is looked up by its label.") from None
+
+    def of(self, box: str) -> Rental:
+        if not (rental := self.find(box)):
+            raise AccessDenied(f"The SSH key of {box} is no longer on this laptop. Release it with `sleep --yes`.")
+        return rental
+
+    def may_exist(self, box: str) -> bool:
+        rental = self.find(box)
+        return rental is not None and rental.sent_at is not None
 
     def all(self) -> list[Rental]:
         found: list[Rental] = []

@@ -123,7 +123,7 @@ class Bridge(Provider):
         return rental.price_per_hour
 
     async def connect(self, box: Box, access: Access) -> Transport:
-        rental = self._rental_of(box)
+        rental = self.rentals.of(box.id)
         try:
             return await self._log_in(rental, access)
         except (Unreachable, AccessDenied) as error:
@@ -150,7 +150,7 @@ class Bridge(Provider):
             raise BoxGone(f"{self.title} no longer has its disk.")
         shared = bool((key := await self.key(access)) and key.is_shared)
         identity = self.capabilities.self_release == "instance key"
-        await self._bring_up("start", self._rental_of(box), access, identity=identity, share_credentials=shared)
+        await self._bring_up("start", self.rentals.of(box.id), access, identity=identity, share_credentials=shared)
 
     async def destroy(self, box: Box, access: Access) -> None:
         if not (rental := self.rentals.find(box.id)) or rental.released:
@@ -174,7 +174,7 @@ class Bridge(Provider):
         return SelfRelease(f"{line} check", destroy=f"{line} destroy", stop=stop)
 
     def may_exist(self, box: Box) -> bool:
-        return bool((rental := self.rentals.find(box.id)) and rental.sent_at is not None)
+        return self.rentals.may_exist(box.id)
 
     async def boxes(self, access: Access) -> list[Instance]:
         """Only this laptop's: SkyPilot looks a machine up by its name, and cannot list an account."""
@@ -222,8 +222,3 @@ class Bridge(Provider):
             rental.host_key = host_key
             self.rentals.save(rental)
         return transport
-
-    def _rental_of(self, box: Box) -> Rental:
-        if not (rental := self.rentals.find(box.id)):
-            raise AccessDenied(f"The SSH key of {box.id} is no longer on this laptop. Release it with `sleep --yes`.")
-        return rental
