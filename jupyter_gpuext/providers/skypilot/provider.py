@@ -153,7 +153,11 @@ class Bridge(Provider):
         await self._bring_up("start", self.rentals.of(box.id), access, identity=identity, share_credentials=shared)
 
     async def destroy(self, box: Box, access: Access) -> None:
-        if not (rental := self.rentals.find(box.id)) or rental.released:
+        if not (rental := self.rentals.find(box.id)):  # nothing was sent, unless our file was lost
+            if self.engine.is_installed(access.environ):
+                await self.engine.call("down", access, bool, cluster=box.label, settle_s=0)
+            return
+        if rental.released:
             return
         if rental.sent_at is not None:
             settle_s = 0 if rental.instance else SETTLE_S
