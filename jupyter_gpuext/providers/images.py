@@ -15,6 +15,7 @@ PRESETS = ("pytorch", "tensorflow", "jax", "cuda", "rocm")
 Fit = Callable[[Offer], Offer | None]
 
 JAX_CONTAINER = "nvcr.io/nvidia/jax:25.01-py3"
+ROCM_CONTAINER = "rocm/pytorch:rocm6.4.3_ubuntu24.04_py3.12_pytorch_release_2.6.0"
 TENSORFLOW_CONTAINER = "vastai/tensorflow:2.19.0-cuda-12.4.1"
 _UNSTATED_CUDA = {JAX_CONTAINER: 12.8}
 _CUDA = re.compile(r"cuda[-_:]?(1[0-9])[.-]([0-9])|cu(?:da)?(1[0-9])([0-9])[0-9]?(?![0-9])")

@@ -10,7 +10,6 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +20,7 @@ from ..model.targets import Target
 from ..model.text import last_lines, printable, quoted, some, suggestion
 from .base import Access
 from .endpoints import check_allowed, proxy_for
+from .keys import user_home
 
 TIMEOUT_S = 30
 QUOTA_TRIES = 3
@@ -78,7 +78,7 @@ def _reading(files: str, library: Any) -> Iterator[None]:
 
 
 async def find_place(target: Target, access: Access) -> Place:
-    library, home = await _library(), Path(access.environ.get("HOME") or Path.home())
+    library, home = await _library(), user_home(access.environ)
     files = access.settings.kubeconfig or access.environ.get("KUBECONFIG") or str(home / ".kube" / "config")
     if not any(os.path.isfile(os.path.expanduser(file)) for file in files.split(os.pathsep)):
         raise UsageError(f"There is no kubeconfig at {files}. Get one for your cluster, or name it with --kubeconfig.")

@@ -24,7 +24,7 @@ IMAGES = {
     "tensorflow": "tensorflow/tensorflow:2.19.0-gpu",
     "jax": images.JAX_CONTAINER,
     "cuda": "nvidia/cuda:12.8.1-runtime-ubuntu24.04",
-    "rocm": "rocm/pytorch:rocm6.4.3_ubuntu24.04_py3.12_pytorch_release_2.6.0",
+    "rocm": images.ROCM_CONTAINER,
 }
 #: Kubernetes would go on trying these for ever.
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "CreateContainerConfigError")

@@ -38,7 +38,7 @@ IMAGES = {
     "tensorflow": images.TENSORFLOW_CONTAINER,
     "jax": images.JAX_CONTAINER,
     "cuda": "vastai/base-image:@vastai-automatic-tag",
-    "rocm": "rocm/pytorch:rocm6.4.3_ubuntu24.04_py3.12_pytorch_release_2.6.0",
+    "rocm": images.ROCM_CONTAINER,
 }
 #: How long after its SSH server Vast may start the boot script.
 ONSTART_S = 15
