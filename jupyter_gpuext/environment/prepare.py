@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import sys
+from typing import Any
 
 from ..model.errors import GpuextError
 from ..model.text import some, with_reasons
@@ -17,9 +18,9 @@ from .installer import Installer
 from .recipe import Additions
 
 
-def install_first(request: dict[str, object]) -> None:
+def install_first(request: dict[str, Any]) -> None:
     """All that needs nothing of the folder. What the user replaced or removed on an earlier box is passed over."""
-    installer, users = Installer(), Additions(**request["additions"]).pip  # type: ignore[arg-type]
+    installer, users = Installer(), Additions(**request["additions"]).pip
     recipe = installer.recipe
     remember("removed", list(users))
     if recipe.conda_specs and recall("environment", None) != recipe.conda_specs:
@@ -34,8 +35,8 @@ def install_first(request: dict[str, object]) -> None:
         say("warning", f"Not installed on the box: {with_reasons(failed, 3)}.")
 
 
-def install_after_files(request: dict[str, object]) -> None:
-    installer, wanted = Installer(), Additions(**request["additions"])  # type: ignore[arg-type]
+def install_after_files(request: dict[str, Any]) -> None:
+    installer, wanted = Installer(), Additions(**request["additions"])
     if lines := installer.recipe.unnamed:
         say("progress", "Installing what the project names by path or URL")
         if failed := installer.install_for_user({line.rpartition("@")[2]: line for line in lines}, [], with_deps=True):

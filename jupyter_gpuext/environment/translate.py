@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from ..model.api import ClientContext
@@ -152,9 +153,9 @@ def _out_of_reach(context: ClientContext, used: Collection[str], recipe: Recipe)
     return sorted({name for name in (*outside, *others) if name not in recipe.requirements and _travels(name)})
 
 
-def _satisfies(version: str, specifier: object) -> bool:
+def _satisfies(version: str, specifier: SpecifierSet) -> bool:
     try:
-        return bool(specifier.contains(Version(version), prereleases=True))  # type: ignore[attr-defined]
+        return specifier.contains(Version(version), prereleases=True)
     except InvalidVersion:
         return False
 
