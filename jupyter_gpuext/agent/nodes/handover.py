@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-
-
-def names_wanted(tree: ast.Module) -> set[str]:
-    """All that it mentions, but for those that a statement at its top level binds before anything reads them."""
-    wanted: set[str] = set()
-    bound: set[str] = set()
-    for statement in tree.body:
-        made = set()
-        if isinstance(statement, ast.Assign):
-            made = {target for target in statement.targets if isinstance(target, ast.Name)}
-        wanted |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and node not in made} - bound
-        bound |= {target.id for target in made}
-        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
-            bound.add(statement.name)
-        elif isinstance(statement, (ast.Import, ast.ImportFrom)):
-            bound |= {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    return wanted
 
 
 def pack(variables: Mapping[str, Any], left_out: Callable[[str, Exception], None]) -> bytes:

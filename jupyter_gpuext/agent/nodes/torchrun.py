@@ -20,7 +20,7 @@ from ...checkpoint.namespace import user_variables
 from ...model.errors import GpuextError, UsageError
 from ...model.roster import Member, Roster
 from ...model.text import last_lines, quoted
-from .. import usage
+from .. import reach, usage
 from ..kernel_process import cause_of_death
 from ..layout import Layout
 from . import calls, handover
@@ -65,7 +65,7 @@ class Torchrun:
 
     def _variables_for(self, code: str) -> bytes:
         try:
-            wanted = handover.names_wanted(ast.parse(code))
+            ast.parse(code)
         except (SyntaxError, ValueError) as error:
             place = f" in line {error.lineno + 1}" if isinstance(error, SyntaxError) and error.lineno else ""
             raise UsageError(
@@ -76,6 +76,7 @@ class Torchrun:
         def left_out(name: str, error: Exception) -> None:
             print(f"The ranks do not get {name} ({describe(error)}). Make it in this cell.", file=sys.stderr)
 
+        wanted = reach.reads(code)
         return handover.pack(
             {name: one for name, one in user_variables(self._shell).items() if name in wanted}, left_out
         )
