@@ -139,9 +139,9 @@ class _Conduit:
             if process and process.returncode is not None and count == seen and self._size < HELD_BYTES:
                 break
             seen = count
-        status = (
-            process.returncode if process and process.returncode is not None else await process.wait() if process else 0
-        )
+        if process and process.returncode is None:
+            await process.wait()
+        status = (process.returncode or 0) if process else 0
         self._status = status if status >= 0 else 128 - status
         self._changes.notify()
 

@@ -13,6 +13,8 @@ from . import box_root, site_packages
 from .box_root import STATE, locked, recall, remember, say
 
 BATCH = 40
+#: uv takes a package from the first index that has its name, where pip looks at them all.
+_EVERY_INDEX = ["--index-strategy", "unsafe-best-match"]
 
 
 class Installer:
@@ -108,8 +110,7 @@ class Installer:
         held = {name: version for name, version in (self.recipe.versions | present).items() if name not in free}
         reason = self._run(lines, ["-c", self._file("held", held), *extra])
         if reason and len(lines) == 1 and not _is_about_the_network(reason):
-            # uv takes a package from the first index that has its name, where pip looks at them all.
-            strategy = ["-c", str(STATE / "held.txt"), "--index-strategy", "unsafe-best-match", *extra]
+            strategy = ["-c", str(STATE / "held.txt"), *_EVERY_INDEX, *extra]
             if self.recipe.index_options and not self._run(lines, strategy):
                 return None
             # The laptop's own versions may contradict each other, or not exist for this platform.
@@ -125,16 +126,9 @@ class Installer:
 
     def _fetch(self, lines: dict[str, str]) -> str | None:
         scratch = STATE / "fetched"
+        strategy = _EVERY_INDEX if self.recipe.index_options else []
         try:
-            return self._run(
-                lines,
-                [
-                    "--no-deps",
-                    "--target",
-                    str(scratch),
-                    *["--index-strategy", "unsafe-best-match"] * bool(self.recipe.index_options),
-                ],
-            )
+            return self._run(lines, ["--no-deps", "--target", str(scratch), *strategy])
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

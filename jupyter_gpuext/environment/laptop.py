@@ -23,17 +23,8 @@ _FOR_PROVIDERS = (
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     *("AWS_ENDPOINT_URL", "R2_ACCOUNT_ID", "GOOGLE_APPLICATION_CREDENTIALS"),
     *("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ENDPOINT"),
-    *(
-        "PATH",
-        "KUBECONFIG",
-        "XDG_CONFIG_HOME",
-        "TNR_HOME",
-        "SSL_CERT_FILE",
-        "HTTPS_PROXY",
-        "https_proxy",
-        "NO_PROXY",
-        "no_proxy",
-    ),
+    *("PATH", "KUBECONFIG", "XDG_CONFIG_HOME", "TNR_HOME"),
+    *("SSL_CERT_FILE", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"),
 )
 
 

@@ -50,7 +50,7 @@ async def ensure_uv(shell: Shell, system: str, progress: Progress, *, is_here: b
     if found := await find():
         return found[0]
     progress("Installing uv on the box")
-    wanted = shlex.quote(f"uv=={metadata.version('uv')}")
+    wanted = shlex.quote(_requirement())
     found = await find(f"python3 -m pip install -q --retries 1 --only-binary :all: --target ../tools {wanted}")
     if not found and system == f"{platform.system()} {platform.machine()}":
         found = await upload(await asyncio.to_thread(Path(find_uv_bin()).read_bytes))
@@ -67,19 +67,12 @@ def download_uv(system: str) -> bytes:
         raise GpuextError(f"There is no uv for the box's system, {quoted(system)}. {_INSTALL_IT}")
     with tempfile.TemporaryDirectory() as target:
         arguments = ["--target", target, "--python-platform", _PLATFORMS[system], "--python", sys.executable]
-        fetched = subprocess.run(
-            [
-                find_uv_bin(),
-                "pip",
-                "install",
-                "--only-binary",
-                ":all:",
-                *arguments,
-                f"uv=={metadata.version('uv')}",
-            ],
-            capture_output=True,
-            text=True,
-        )
+        command = [find_uv_bin(), "pip", "install", "--only-binary", ":all:", *arguments, _requirement()]
+        fetched = subprocess.run(command, capture_output=True, text=True)
         if fetched.returncode:
             raise GpuextError(f"Could not download uv for the box: {last_lines(fetched.stderr)}. {_INSTALL_IT}")
         return next(path for path in Path(target).rglob("uv") if path.is_file()).read_bytes()
+
+
+def _requirement() -> str:
+    return f"uv=={metadata.version('uv')}"

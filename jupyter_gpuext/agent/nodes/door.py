@@ -126,9 +126,7 @@ class Door:
 
 async def _first_line(connection: socket.socket) -> bytes:
     """A byte at a time, since what follows is for another process to read."""
-    text = b""
-    while len(text) < GREETING_BYTES and (byte := await asyncio.get_running_loop().sock_recv(connection, 1)).strip(
-        b"\n"
-    ):
+    text, loop = b"", asyncio.get_running_loop()
+    while len(text) < GREETING_BYTES and (byte := await loop.sock_recv(connection, 1)) not in (b"", b"\n"):
         text += byte
     return text
