@@ -13,3 +13,12 @@ export function magicLine(...words: string[]): string {
 export function asksResumeOrFresh(error: Error): boolean {
   return /--resume\b.*--fresh/.test(error.message);
 }
+
+export function lacksMagic(errorText: string): boolean {
+  return /magic function .*gpu.* not found/.test(errorText);
+}
+
+/** Without the line that says what is being rented, which the user has agreed to. */
+export function warningsAmong(stderrLines: readonly string[]): string[] {
+  return stderrLines.filter((line) => line && !line.startsWith("Renting "));
+}

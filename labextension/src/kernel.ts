@@ -1,3 +1,4 @@
+import { lacksMagic } from "@jupyter-gpuext/hub-client";
 import { KernelMessage } from "@jupyterlab/services";
 import type { Kernel } from "@jupyterlab/services";
 import { ask } from "./dialogs";
@@ -45,7 +46,7 @@ export async function runMagic(kernel: Kernel.IKernelConnection, code: string, w
   }
   if (content.status !== "error")
     throw new Error("A cell before it failed, so the kernel did not run this. Try again.");
-  throw new Error(/magic function .*gpu.* not found/.test(content.evalue) ? NOT_INSTALLED : content.evalue);
+  throw new Error(lacksMagic(content.evalue) ? NOT_INSTALLED : content.evalue);
 }
 
 export async function attachedSession(kernel: Kernel.IKernelConnection): Promise<string | null> {

@@ -1,4 +1,4 @@
-import { agreesToPlan, asksResumeOrFresh, magicLine } from "@jupyter-gpuext/hub-client";
+import { agreesToPlan, asksResumeOrFresh, magicLine, warningsAmong } from "@jupyter-gpuext/hub-client";
 import type { HubStore, Session } from "@jupyter-gpuext/hub-client";
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Notification } from "@jupyterlab/apputils";
@@ -161,7 +161,7 @@ async function kernelOf(panel: NotebookPanel): Promise<Kernel.IKernelConnection>
 }
 
 function tell({ text, warnings }: Said): void {
-  const notes = [...warnings.filter((line) => !line.startsWith("Renting ")), ...text.split("\n").slice(2)];
+  const notes = [...warningsAmong(warnings), ...text.split("\n").slice(2)];
   for (const note of notes) notify(note, "warning");
   notify(text.split("\n")[0] ?? "", "success");
 }

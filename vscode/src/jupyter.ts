@@ -1,4 +1,4 @@
-import { magicLine } from "@jupyter-gpuext/hub-client";
+import { lacksMagic, magicLine, warningsAmong } from "@jupyter-gpuext/hub-client";
 import type { Following, HubStore } from "@jupyter-gpuext/hub-client";
 import type { Jupyter, Kernel } from "@vscode/jupyter-extension";
 import type { Uri } from "vscode";
@@ -49,13 +49,10 @@ export async function runMagic(
     }
     signal.throwIfAborted();
   } catch (error) {
-    throw /magic function .*gpu.* not found/.test(`${String(error)} ${printed.stderr}`)
-      ? new Error(NOT_INSTALLED)
-      : error;
+    throw lacksMagic(`${String(error)} ${printed.stderr}`) ? new Error(NOT_INSTALLED) : error;
   } finally {
     unsubscribe();
     cancelling.dispose();
   }
-  const warnings = printed.stderr.split("\n").filter((line) => line && !line.startsWith("Renting "));
-  return { message: printed.stdout.trim(), warnings };
+  return { message: printed.stdout.trim(), warnings: warningsAmong(printed.stderr.split("\n")) };
 }
