@@ -20,6 +20,7 @@ from ..model.text import counted, printable, quoted, some, suggestion, with_reas
 from ..model.units import format_bytes, format_duration
 from ..settings import LIMITS, resolve
 from . import file_actions
+from .detached_run import read_run
 from .events import waiting_caller
 from .live_box import LiveBox
 from .status import session_info
@@ -205,6 +206,7 @@ async def pull(supervisor: Supervisor, request: api.PullRequest) -> Outcome:
 
 
 async def run_detached(supervisor: Supervisor, request: api.RunRequest) -> Outcome:
+    notebook = read_run(request.notebook, request.output)  # before a box is rented for it
     async with supervisor.lock:
         _refuse_if_ended(supervisor)
         if supervisor.session.record.run_output:
@@ -212,7 +214,7 @@ async def run_detached(supervisor: Supervisor, request: api.RunRequest) -> Outco
         if not supervisor.live:
             await supervisor.wake()
         live = await _box_at_rest(supervisor)
-        await supervisor.detached_run.start(live, request.notebook, request.output)
+        await supervisor.detached_run.start(live, notebook, request.output)
     name = supervisor.session.record.name
     return _outcome(supervisor, f"{name} runs on {live.box.id}, which is released at its end. `status` follows it.")
 

@@ -19,7 +19,7 @@ from traitlets.config import Config
 
 from ..home import Home
 from ..link.frames import MAX_BODY_BYTES
-from ..model.api import API_VERSION
+from ..model.api import API_VERSION, MAX_REQUEST_BYTES
 from ..system import give_back_free_memory, private_dir, write_atomically
 from .core import Hub
 from .handlers import handlers
@@ -28,7 +28,8 @@ from .handlers import handlers
 LINGER_S = 60
 TIDY_EVERY_S = 3600
 TRIM_EVERY_S = 20
-MAX_REQUEST_BYTES = 16 << 20
+#: Up to here, a request that is too large is read and told so. Past it, tornado hangs up.
+MAX_READ_BYTES = 4 * MAX_REQUEST_BYTES
 
 
 class HubApp(ExtensionApp):
@@ -75,9 +76,7 @@ async def run_hub(home: Home) -> None:
     app.hub = hub
     app.initialize([], find_extensions=False, new_httpserver=False)
     sockets = bind_sockets(0, "127.0.0.1")
-    server = HTTPServer(
-        app.web_app, max_body_size=MAX_REQUEST_BYTES, max_buffer_size=MAX_BODY_BYTES, chunk_size=1 << 20
-    )
+    server = HTTPServer(app.web_app, max_body_size=MAX_READ_BYTES, max_buffer_size=MAX_BODY_BYTES, chunk_size=1 << 20)
     server.add_sockets(sockets)
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(hub.stopping.set))

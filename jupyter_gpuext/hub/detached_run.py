@@ -5,8 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any, Protocol
+
+import msgspec
 
 from ..checkpoint.manifest import Manifest
 from ..link.frames import Frame
@@ -56,26 +59,18 @@ class DetachedRun:
             return "waits for a box" if self.is_going_on else "is paused: `wake` goes on with it, `down` ends it"
         return "is over, and is being collected" if live.job.verdict is not None else f"is at cell {live.job.done + 1}"
 
-    async def start(self, live: LiveBox, notebook: str, output: str) -> None:
-        try:
-            parsed = json.loads(notebook)
-            for cell in _code_cells(parsed):
-                cell.update(source="".join(cell["source"]), outputs=[], execution_count=None)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise UsageError("That is not a notebook. Send the text of a .ipynb file.") from None
-        if not Path(output).is_absolute() or not Path(output).parent.is_dir():
-            raise UsageError("The output needs a full path, in a folder that exists.")
+    async def start(self, live: LiveBox, notebook: Any, output: str) -> None:
+        """With what `read_run` has passed."""
         await live.link.call("job.forget")
         await live.save()  # or the checkpoint would still say how far an earlier run got
-        self._keep(parsed)
+        self._keep(notebook)
         self._record.run_output = output
         self._session.save()
         await self.hand_to(live)
 
     async def hand_to(self, live: LiveBox) -> None:
         if self._record.run_output:
-            codes = [cell["metadata"].get("gpuext_code", cell["source"]) for cell in _code_cells(self._notebook())]
-            await live.link.call("job.run", Frame({"cells": codes}))
+            await live.link.call("job.run", Frame({"cells": _codes(self._notebook())}))
 
     def go_on_elsewhere(self) -> None:
         if self._record.run_output:
@@ -182,6 +177,24 @@ class DetachedRun:
 
     def _keep(self, notebook: Any) -> None:
         write_atomically(self._file, json.dumps(notebook).encode(), durable=True)
+
+
+def read_run(text: str, output: str) -> Any:
+    """The notebook without its outputs. Raises for a run that could not be carried out."""
+    try:
+        notebook = json.loads(text)
+        for cell in _code_cells(notebook):
+            cell.update(source="".join(cell["source"]), outputs=[], execution_count=None)
+        msgspec.convert(_codes(notebook), list[str])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, msgspec.ValidationError):
+        raise UsageError("That is not a notebook. Send the text of a .ipynb file.") from None
+    if not Path(output).is_absolute() or not os.path.isdir(Path(output).parent) or os.path.isdir(output):
+        raise UsageError("The output needs the full path of a file, in a folder that exists.")
+    return notebook
+
+
+def _codes(notebook: Any) -> list[str]:
+    return [cell["metadata"].get("gpuext_code", cell["source"]) for cell in _code_cells(notebook)]
 
 
 def _code_cells(notebook: Any) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,11 +32,11 @@ CONSENT_PATHS = 200_000
 
 def check_folder(text: str, users_home: Path) -> Path:
     folder = Path(text)
-    if not folder.is_absolute() or not folder.is_dir():
+    if not folder.is_absolute() or not os.path.isdir(folder):  # which takes a name that is too long for a no
         raise UsageError(f"There is no folder {text}. Create it, or choose another with --folder.")
-    folder = folder.resolve()
-    if users_home.resolve().is_relative_to(folder) or folder == folder.parent:
-        what = "is" if folder == users_home.resolve() else "holds"
+    folder, users_home = folder.resolve(), Path(os.path.realpath(users_home))
+    if users_home.is_relative_to(folder) or folder == folder.parent:
+        what = "is" if folder == users_home else "holds"
         raise UsageError(
             f"{folder} {what} your home directory, which is too much to copy to a box. "
             "Move the notebook into a folder of its own, or name one with --folder."

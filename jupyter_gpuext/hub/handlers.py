@@ -18,7 +18,7 @@ from tornado.iostream import StreamClosedError
 from ..model import api
 from ..model.errors import GpuextError, UsageError
 from . import openapi
-from .cells_socket import CellsSocket
+from .client_frames import CheckedSocket
 from .core import Hub
 from .events import Caller, current_caller
 from .routes import ROUTES, Call, Route
@@ -38,6 +38,12 @@ class HubHandler(APIHandler):
 
     def on_connection_close(self) -> None:
         self._hung_up.set()
+
+    def decode_argument(self, value: bytes, name: str | None = None) -> str:
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise web.HTTPError(400, reason="The URL is not UTF-8") from None
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         self.finish(msgspec.json.encode(api.ErrorInfo("GpuextError", f"The hub answered: {self._reason}.")))
@@ -62,7 +68,10 @@ class RouteHandler(HubHandler):
 
     async def _serve(self, params: dict[str, str]) -> None:
         if not (route := self._routes.get(str(self.request.method))):
-            raise web.HTTPError(405)
+            raise web.HTTPError(405 if self._routes else 404)
+        if len(self.request.body) > api.MAX_REQUEST_BYTES:
+            raise web.HTTPError(413, reason=f"The request is over {api.MAX_REQUEST_BYTES >> 20} MiB")
+        query = {name: value for name in route.query if (value := self.get_query_argument(name, None, strip=False))}
         streaming = route.returns is api.Outcome and api.EVENT_LINES in self.request.headers.get("Accept", "")
         caller = Caller()
 
@@ -75,7 +84,7 @@ class RouteHandler(HubHandler):
             if streaming:
                 self.set_header("Content-Type", api.EVENT_LINES)
                 stack.enter_context(self.hub.events.listening(on_event))
-            work = asyncio.ensure_future(self._run(route, params, caller))
+            work = asyncio.ensure_future(self._run(route, query | params, caller))
             hung_up = asyncio.ensure_future(self._hung_up.wait())
             while not (await asyncio.wait([work, hung_up], timeout=QUIET_S, return_when=asyncio.FIRST_COMPLETED))[0]:
                 if streaming:
@@ -105,8 +114,7 @@ class RouteHandler(HubHandler):
         try:
             body = _decode(self.request.body, route.takes)
             caller.yes, caller.may_interrupt = getattr(body, "yes", False), getattr(body, "interrupt", False)
-            query = {name: value for name in route.query if (value := self.get_query_argument(name, None, strip=False))}
-            result = await route.run(Call(self.hub, {**query, **params}, body))
+            result = await route.run(Call(self.hub, params, body))
             if isinstance(result, api.Outcome):
                 result.warnings += caller.warnings
             return result
@@ -158,6 +166,9 @@ class OpenApiHandler(HubHandler):
 
 
 def _decode(body: bytes, kind: Any) -> Any:
+    # No path, variable or argument can hold one, and each call that got it would fail in a way of its own.
+    if rb"\u0000" in body.replace(rb"\\", b""):
+        raise UsageError("The request holds a zero byte. Take it out, and try again.")
     try:
         return msgspec.json.decode(body or b"{}", type=kind) if kind else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -168,10 +179,11 @@ def handlers(hub: Hub) -> list[tuple[str, type[web.RequestHandler], dict[str, An
     table: list[tuple[str, type[web.RequestHandler], dict[str, Any]]] = [
         ("/events", EventsHandler, {}),
         ("/openapi.json", OpenApiHandler, {}),
-        ("/sessions/{session}/cells", CellsSocket, {}),
+        ("/sessions/{session}/cells", CheckedSocket, {}),
     ]
     for path in dict.fromkeys(route.path for route in ROUTES):
         table.append((path, RouteHandler, {"routes": [route for route in ROUTES if route.path == path]}))
+    table.append(("/.*", RouteHandler, {}))
     return [
         (api.API_ROOT + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path), handler, {"hub": hub, **extra})
         for path, handler, extra in table

@@ -83,7 +83,7 @@ class Supervisor:
 
     def use_environ(self, environ: dict[str, str] | None) -> None:
         """Each login has an ssh-agent of its own, so the newest client's replaces the one on record."""
-        if environ and "SSH_AUTH_SOCK" in environ:
+        if environ and "SSH_AUTH_SOCK" in environ and environ["SSH_AUTH_SOCK"].isprintable():  # the ledger is UTF-8
             for setup in (self.session.record.setup, *([self.live.box.setup] if self.live else [])):
                 setup.context.environ["SSH_AUTH_SOCK"] = environ["SSH_AUTH_SOCK"]
 

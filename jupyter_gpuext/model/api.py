@@ -15,6 +15,7 @@ API_ROOT = "/gpuext/api"
 #: An SSH client that sends this variable runs a job, and not an editor's server: the session stays awake for it.
 KEEP_AWAKE = "GPUEXT_KEEP_AWAKE"
 LONGEST_NOTICE_S = 600
+MAX_REQUEST_BYTES = 16 << 20
 EVENT_LINES = "application/x-ndjson"
 
 #: `sleepy` comes shortly before an idle sleep, which `wake` puts off.

@@ -17,11 +17,14 @@ from tornado.websocket import websocket_connect
 from jupyter_gpuext.client import running_hub
 from jupyter_gpuext.hub.openapi import document
 from jupyter_gpuext.link.frames import decode, encode
+from jupyter_gpuext.model.api import MAX_REQUEST_BYTES
 from tests.conftest import new_laptop
 from tests.support import web
 from tests.support.laptop import BIN
 from tests.support.sshd import free_port, listens
 from tests.support.waiting import until
+
+from .fuzz import fuzz
 
 OPERATIONS = [
     (method, re.sub(r"{\w+}", "project", path)) for path, item in document()["paths"].items() for method in item
@@ -113,11 +116,31 @@ def test_replies_match_the_openapi_document(http):
         ("/sessions/absent/sleep", b"", 404),
         ("/prompts/absent", b'{"value": "yes"}', 404),
         ("/hub", b"", 405),
+        ("/sessions//sleep", b"", 404),
+        ("/sessions/%ff/sleep", b"", 400),
+        ("/providers", rb'{"provider_environ": {"GPUEXT_OFFLINE": "1", "HOME": "\u0000"}}', 400),
+        ("/sessions/project/set", b" " * (MAX_REQUEST_BYTES + 1), 413),
     ],
+    ids=lambda value: value[:40].decode() if isinstance(value, bytes) else None,
 )
 def test_a_bad_request_gets_json(http, path, body, status):
     response = http.post(path, content=body)
     assert (response.status_code, response.json().keys()) == (status, {"kind", "message"})
+
+
+def test_a_backslash_before_u0000_is_no_zero_byte(http):
+    assert "The trash has no" in http.post("/sessions/project/trash", json={"paths": [r"\u0000"]}).json()["message"]
+
+
+def test_a_run_that_is_no_notebook_gets_no_box(machine, http):
+    assert http.post("/sessions/project/sleep").is_success
+    reply = http.post("/sessions/project/run", json={"notebook": "[]", "output": str(machine.folder / "out.ipynb")})
+    assert (reply.status_code, machine.session().state) == (400, "asleep")
+    assert http.post("/sessions/project/wake").is_success
+
+
+def test_damaged_requests_and_frames_are_taken_or_refused_with_the_cause(tmp_path):
+    assert len(fuzz(tmp_path.resolve(), 0, 6)) == 4, "some of each were taken, and some refused"
 
 
 def states_until(lines, last):

@@ -1,0 +1,119 @@
+"""The shape of each frame that a client may send. One that is wrong could stall the box's queue of requests."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..link import messages
+from ..link.frames import decode, parts_of
+from ..model.errors import ProtocolError
+from .cells_socket import CellsSocket
+
+#: The box's kernel pads its history up to a cell's count.
+MAX_EXECUTION_COUNT = 10_000_000
+_BAD_MESSAGE, _LONGEST_REASON = 1007, 120
+
+_Seq = Annotated[int, Meta(ge=0)]
+
+
+class _Any(Struct):
+    kind: str
+
+
+class _Greeting(Struct):
+    """All that the `hello` of another release is sure to have."""
+
+    protocol: int
+
+
+class _Hello(Struct):
+    relay: str
+    cursors: dict[str, _Seq]
+    environ: dict[str, str] | None = None
+    secrets: dict[str, str] = {}
+
+
+class _Header(Struct):
+    msg_id: str
+    msg_type: str
+    session: str | None = None
+    username: str | None = None
+    version: Annotated[str, Meta(pattern=r"^[0-9]{1,3}(\.|\Z)")] = "5"
+
+
+class _Metadata(Struct, rename={"count": messages.COUNT_KEY}):
+    count: Annotated[int, Meta(ge=0, le=MAX_EXECUTION_COUNT)] | None = None
+
+
+class _Request(Struct):
+    header: _Header
+    metadata: _Metadata
+    content: dict[str, Any]
+
+
+class _Execution(Struct):
+    code: str
+
+
+class _Ack(Struct):
+    journal: str
+    seq: _Seq
+
+
+class _Interrupt(Struct):
+    id: str
+    token: str
+
+
+class _Answer(Struct):
+    question: str
+    value: str
+
+
+class _PromptAnswer(Struct):
+    prompt: str
+    value: str | None
+
+
+_SHAPES: dict[str, type[Struct]] = {
+    "hello": _Greeting,
+    "request": _Request,
+    "ack": _Ack,
+    "interrupt": _Interrupt,
+    "answer": _Answer,
+    "prompt_answer": _PromptAnswer,
+}
+
+
+def check(message: str | bytes) -> None:
+    """Kinds and fields that we do not know pass, and are ignored."""
+    if isinstance(message, str):
+        raise ProtocolError("A message is text, and not a binary frame.")
+    frame = decode(message)
+    try:
+        read = msgspec.convert(frame.head, _SHAPES.get(msgspec.convert(frame.head, _Any).kind, _Any))
+        if isinstance(read, _Greeting) and read.protocol == messages.PROTOCOL_VERSION:
+            msgspec.convert(frame.head, _Hello)
+        elif isinstance(read, _Request):
+            msgspec.json.encode(read.header)  # a kernel never answers a header that it cannot send back
+            if read.header.msg_type == "execute_request":
+                msgspec.convert(read.content, _Execution)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ProtocolError(f"{error}.") from None
+    parts_of(frame)
+
+
+class CheckedSocket(CellsSocket):
+    def on_message(self, message: str | bytes) -> None:
+        if not self.ws_connection:  # it was under way when we closed
+            return
+        try:
+            check(message)
+        except ProtocolError as error:
+            self.log.warning("A client sent an unreadable frame. %s", error)
+            self.close(_BAD_MESSAGE, str(error).encode("ascii", "replace").decode()[:_LONGEST_REASON])
+        else:
+            super().on_message(message)
