@@ -102,7 +102,7 @@ class Disposal:
     def _spare_uncollected(self) -> None:
         """The last hub ended between losing a box and noting what may be on its disk."""
         for box in self._boxes():
-            if box.state is BoxState.RUNNING and box.was_set_up and not box.stranded and self._fleet.can_keep_disk(box):
+            if box.state is BoxState.RUNNING and box.was_set_up and not box.stranded and box.can_keep_disk:
                 box.stranded = {"any written since the last contact": "it was stopped"}
                 box.lost_at = self._session.record.head
                 self._session.ledger.save_box(box, box.state)

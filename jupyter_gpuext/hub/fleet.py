@@ -95,9 +95,6 @@ class Fleet:
     def capabilities(self, box: BoxRecord) -> Capabilities:
         return self.providers[box.offer.provider].capabilities
 
-    def can_keep_disk(self, box: BoxRecord) -> bool:
-        return box.can_keep_disk
-
     async def probe(self, setup: Setup, offer: Offer, ask: Ask) -> None:
         """Fail now if a machine that is already there will not let us in."""
         if (provider := self.providers[offer.provider]).capabilities.borrowed:
@@ -189,7 +186,7 @@ class Fleet:
         borrowed = provider.capabilities.borrowed
         # A rented disk is billed, so it is kept only for work that is nowhere else, or for a time that was set.
         is_worth_it = not box.is_rented or bool(box.stranded) or (box.keep_until or 0) > self._ledger.clock.now()
-        keep_disk = keep_disk and self.can_keep_disk(box) and is_worth_it
+        keep_disk = keep_disk and box.can_keep_disk and is_worth_it
         never_entered = box.state is BoxState.CREATING or (box.state is BoxState.STARTING and keep_disk)
         if box.state is BoxState.CREATING and box.ends_at and provider.may_exist(described):
             await self._check_clock(box)

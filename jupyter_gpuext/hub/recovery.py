@@ -175,7 +175,7 @@ class Recovery:
             stranded[f"checkpoint {live.checkpoint}"] = "it was on its way home"
         if not host.is_quiet:
             stranded["any written since the last contact"] = "it was stopped"
-        live.box.stranded = stranded if has_disk and host.fleet.can_keep_disk(live.box) else {}
+        live.box.stranded = stranded if has_disk and live.box.can_keep_disk else {}
         live.box.lost_at = head
         basis = self._goes_on_from(live, has_disk)
         info, (lost, are_all) = self._session.vault.find(basis), live.history.since(basis)

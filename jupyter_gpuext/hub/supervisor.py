@@ -192,7 +192,7 @@ class Supervisor:
         """Checkpoint, bring the work home, and let the box go. `leaving` means that its disk is not coming back."""
         session, live = self.session, self.live
         assert live
-        keep_disk = not leaving and self.fleet.can_keep_disk(live.box)
+        keep_disk = not leaving and live.box.can_keep_disk
         self._saving = True
         try:
             try:

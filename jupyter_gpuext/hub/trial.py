@@ -102,7 +102,7 @@ class _Trial:
         with self._step("start, and log in"):
             await provider.start(described, access)
             with contextlib.closing(await self._fleet.connect(box, ask)) as transport:
-                if self._fleet.can_keep_disk(box):
+                if box.can_keep_disk:
                     await Shell(transport, "~").must(f"test -e {mark}", to="find our file", otherwise="")
 
     async def _is_listed(self, box: BoxRecord) -> bool:
