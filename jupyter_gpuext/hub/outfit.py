@@ -17,11 +17,12 @@ from ..model.text import last_lines, printable
 from ..model.units import format_duration
 from .agent_link import AgentLink
 from .conduit import Conduit
+from .output_tail import OutputTail
 from .packages import Packages
 from .session import Session
 from .workshop import Workshop
 
-TAIL_BYTES, SHOWN_LINES = 16 << 10, 30
+SHOWN_LINES = 30
 #: A script that never ends would hold a box for ever.
 SETUP_S = 3600
 #: Under a volume's `cache`.
@@ -115,15 +116,13 @@ class Outfit:
 
     async def _run(self, stdin: bytes, on_lines: Callable[[str], None], **what: Any) -> tuple[int | None, str]:
         """Returns the exit status and the end of the output."""
-        tail = partial = b""
+        tail = OutputTail(self._session.mask, on_lines)
         async with Conduit.open(self._link, **what) as conduit:
             for data in dict.fromkeys((stdin, b"")):
                 await conduit.write(data)
             async for _stream, data in conduit.output():
-                tail = (tail + data)[-TAIL_BYTES:]
-                lines, _, partial = (partial[-TAIL_BYTES:] + data).rpartition(b"\n")
-                on_lines(self._session.mask(lines.decode(errors="replace")))
-        return conduit.status, self._session.mask(tail.decode(errors="replace"))
+                tail.add(data)
+        return conduit.status, tail.text
 
     async def _timed(self, what: str, work: Awaitable[None]) -> None:
         with timing(self._session, what):

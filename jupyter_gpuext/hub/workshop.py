@@ -16,10 +16,9 @@ from ..model.secrets import NAMES_VARIABLE
 from ..model.text import last_lines
 from .fleet import Fleet
 from .ledger import BoxRecord
+from .output_tail import OutputTail
 from .packages import Packages
 from .session import Session
-
-TAIL_BYTES = 16 << 10
 
 
 class Workshop:
@@ -50,17 +49,15 @@ class Workshop:
         await self._despite_drops(lambda transport: self._run(transport, "\n".join(script)))
 
     async def _run(self, transport: Transport, script: str) -> None:
-        tail = partial = b""
+        tail = OutputTail(self._session.mask, self.packages.pass_on_news)
         with contextlib.closing(await transport.start("sh -s")) as command:
             command.write(script.encode(errors="surrogateescape"))
             command.end_input()
             while data := await command.read():
-                tail = (tail + data)[-TAIL_BYTES:]
-                lines, _, partial = (partial[-TAIL_BYTES:] + data).rpartition(b"\n")
-                self.packages.pass_on_news(self._session.mask(lines.decode(errors="replace")))
+                tail.add(data)
             status, errors = await command.wait()
         if status:
-            raise GpuextError(last_lines(self._session.mask(tail.decode(errors="replace") or errors), 1) + ".")
+            raise GpuextError(last_lines(tail.text or self._session.mask(errors), 1) + ".")
 
     async def _despite_drops(self, work: Callable[[Transport], Awaitable[None]]) -> None:
         provider, described, access = self._fleet.handles(self._box, self._session.report.ask)
