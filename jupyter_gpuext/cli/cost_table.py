@@ -5,14 +5,13 @@ from __future__ import annotations
 import csv
 import io
 
-from ..model.cost import CostReport, RentOrBuy, Spend
+from ..model.cost import AMOUNTS, CostReport, RentOrBuy, Spend
 from ..model.text import counted, printable
 from ..model.units import format_duration, format_price
 from .render import table
 
 MOST_ROWS = 14
 _STEPS = {1: "second", 60: "minute", 3600: "hour"}
-_CSV_AMOUNTS = ("hours", "compute", "disk", "volumes", "total", "saved_by_sleep", "saved_by_spot")
 
 
 def cost_text(report: CostReport) -> str:
@@ -47,10 +46,10 @@ def cost_text(report: CostReport) -> str:
 def cost_csv(report: CostReport) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["day", "session", "provider", "billing_step_seconds", *_CSV_AMOUNTS])
+    writer.writerow(["day", "session", "provider", "billing_step_seconds", *AMOUNTS])
     for row in report.rows:
         names = [_inert(name or "") for name in (row.day, row.session, row.provider)]
-        writer.writerow([*names, row.billing_step_seconds, *(f"{getattr(row, name):.6f}" for name in _CSV_AMOUNTS)])
+        writer.writerow([*names, row.billing_step_seconds, *(f"{getattr(row, name):.6f}" for name in AMOUNTS)])
     return text.getvalue().rstrip("\n")
 
 

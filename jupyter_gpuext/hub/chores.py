@@ -14,6 +14,9 @@ from .events import Reporter
 log = logging.getLogger(__name__)
 
 RETRY_S, BRIEFLY_S = 5.0, 0.25
+LONGEST_REST_S = 30
+#: How long all is at rest before a box is told that its work is home.
+VOUCH_AFTER_S = 2
 
 
 class Alarm:

@@ -9,7 +9,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from ..model.cost import Billed, CostReport, RentOrBuy, Spend
+from ..model.cost import AMOUNTS, Billed, CostReport, RentOrBuy, Spend
 from .books import Span
 from .ledger import Ledger
 from .limits import month_around
@@ -19,7 +19,6 @@ LONGEST_SAVING_S = 12 * 3600
 #: Usage of a shorter time is spread over this, or one busy afternoon would pass for a habit.
 SHORTEST_HABIT_DAYS = 7
 DAYS_A_MONTH = 30.4
-_AMOUNTS = ("hours", "compute", "disk", "volumes", "total", "saved_by_sleep", "saved_by_spot")
 
 
 def cost_report(
@@ -91,7 +90,7 @@ def _add(spend: Spend, span: Span, share: float, now: float) -> None:
 
 
 def _rounded(rows: list[Spend]) -> dict[str, Any]:
-    return {name: round(sum(getattr(row, name) for row in rows), 6) for name in _AMOUNTS}
+    return {name: round(sum(getattr(row, name) for row in rows), 6) for name in AMOUNTS}
 
 
 def _sum(rows: list[Spend]) -> Spend:

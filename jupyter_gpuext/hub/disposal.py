@@ -13,7 +13,7 @@ from ..model.states import AWAKE, BoxState, State
 from ..providers.cloud import NeverListed
 from .events import waiting_caller
 from .fleet import Fleet
-from .ledger import BoxRecord
+from .ledger import UNSEEN_WORK, BoxRecord
 from .session import Session
 
 #: A host of the user's own costs nothing, and may lock an account that knocks too often.
@@ -103,7 +103,7 @@ class Disposal:
         """The last hub ended between losing a box and noting what may be on its disk."""
         for box in self._boxes():
             if box.state is BoxState.RUNNING and box.was_set_up and not box.stranded and box.can_keep_disk:
-                box.stranded = {"any written since the last contact": "it was stopped"}
+                box.stranded = dict(UNSEEN_WORK)
                 box.lost_at = self._session.record.head
                 self._session.ledger.save_box(box, box.state)
 

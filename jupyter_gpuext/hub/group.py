@@ -22,7 +22,7 @@ from .agent_link import AgentLink
 from .disposal import Disposal
 from .fleet import Fleet
 from .folder import sync_state
-from .ledger import BoxRecord
+from .ledger import UNSEEN_WORK, BoxRecord
 from .session import Session
 from .worker import Worker
 
@@ -31,7 +31,6 @@ PORTS = range(20_000, 32_000)
 #: How long a node is kept for its last files once the session has reached a limit.
 PAST_LIMIT_S = 60
 UNREACHABLE_S = 300
-_UNSEEN = {"any written since the last contact": "it was stopped"}
 
 
 class Group:
@@ -149,7 +148,7 @@ class Group:
                 trouble = error
         left = worker.left_behind if self._is_in_use else {}
         has_disk = box.can_keep_disk and (isinstance(trouble, BoxStopped) or not isinstance(trouble, BoxGone))
-        box.stranded = {**left, **(_UNSEEN if trouble else {})} if has_disk else {}
+        box.stranded = {**left, **(UNSEEN_WORK if trouble else {})} if has_disk else {}
         if left and not has_disk:
             report.warn(printable(f"These files went with {box.id}: {with_reasons(left)}."))
         if trouble and not has_disk and not isinstance(trouble, BoxGone):

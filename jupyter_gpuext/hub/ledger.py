@@ -38,6 +38,8 @@ MIGRATIONS = [
 ]
 
 EndsBy = Literal["idle", "limit", "guess"]
+#: Among a box's `stranded`, for what the hub had no chance to hear of.
+UNSEEN_WORK = {"any written since the last contact": "it was stopped"}
 
 
 @dataclass

@@ -24,7 +24,7 @@ from ..sync.engine import Chore, SyncEngine
 from ..sync.index import Effort
 from .agent_link import About, AgentLink
 from .cell_history import CellHistory
-from .chores import Alarm, keep_doing
+from .chores import LONGEST_REST_S, VOUCH_AFTER_S, Alarm, keep_doing
 from .ferry import Ferry
 from .fleet import Fleet
 from .group import Group
@@ -39,9 +39,6 @@ from .workshop import Workshop
 
 #: Lets a burst of checkpoints pass, so that only the last is copied.
 SETTLE_S = 0.25
-LONGEST_REST_S = 30
-#: How long all is at rest before the box is told that its work is home.
-VOUCH_AFTER_S = 2
 
 
 @dataclass

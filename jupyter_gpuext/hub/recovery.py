@@ -24,7 +24,7 @@ from .fleet import Fleet
 from .guarding import was_due_to_end
 from .inbox import REPLAY, Inbox
 from .launch import Launch
-from .ledger import BoxRecord, Setup
+from .ledger import UNSEEN_WORK, BoxRecord, Setup
 from .live_box import LiveBox
 from .outbox import Outbox
 from .outdone import DETACHED_RUN, NEXT_CELL, Outdone
@@ -174,7 +174,7 @@ class Recovery:
         if live.checkpoint and live.checkpoint != head:
             stranded[f"checkpoint {live.checkpoint}"] = "it was on its way home"
         if not host.is_quiet:
-            stranded["any written since the last contact"] = "it was stopped"
+            stranded |= UNSEEN_WORK
         live.box.stranded = stranded if has_disk and live.box.can_keep_disk else {}
         live.box.lost_at = head
         basis = self._goes_on_from(live, has_disk)

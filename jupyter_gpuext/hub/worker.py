@@ -17,16 +17,13 @@ from ..model.roster import WORKER_FILE, Roster
 from ..sync.engine import Chore
 from ..sync.index import Effort
 from .agent_link import About, AgentLink
-from .chores import Alarm, keep_doing
+from .chores import LONGEST_REST_S, VOUCH_AFTER_S, Alarm, keep_doing
 from .fleet import Fleet
 from .ledger import BoxRecord
 from .live_folder import FolderSlot, LiveFolder
 from .outfit import Outfit
 from .packages import Packages
 from .session import Session
-
-#: How long its folder is at rest before it is told that all is home, and how long a file that is stuck is left.
-VOUCH_AFTER_S, REST_S = 2, 30
 
 
 class Worker:
@@ -118,6 +115,6 @@ class Worker:
             return
         await self.flush(quietly, Effort.GLANCE)
         if self.left_behind:
-            await asyncio.sleep(REST_S)
+            await asyncio.sleep(LONGEST_REST_S)
         else:
             await self.link.call("work.is_home", Frame({"checkpoint": ""}))

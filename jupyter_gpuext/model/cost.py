@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+#: The fields of a `Spend` that add up.
+AMOUNTS = ("hours", "compute", "disk", "volumes", "total", "saved_by_sleep", "saved_by_spot")
+
 
 @dataclass
 class Spend:
