@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from datetime import datetime
 
 from ..model.api import CheckpointInfo, GuardInfo, LogLine, SessionInfo, StoppedBox, Usage
 from ..model.text import counted, printable, some, with_reasons
-from ..model.units import format_bytes, format_duration, format_price
+from ..model.units import format_bytes, format_duration, format_price, parse_timestamp
 
 LARGE_BYTES = 1_000_000
 
@@ -79,7 +78,7 @@ def checkpoints(infos: Sequence[CheckpointInfo]) -> str:
 
 
 def log(lines: Sequence[LogLine]) -> str:
-    return "\n".join(f"{_parse(line.time).astimezone():%Y-%m-%d %H:%M:%S}  {line.text}" for line in lines)
+    return "\n".join(f"{parse_timestamp(line.time).astimezone():%Y-%m-%d %H:%M:%S}  {line.text}" for line in lines)
 
 
 def _usage(usage: Usage) -> str:
@@ -117,9 +116,5 @@ def _sleeps(info: SessionInfo) -> str:
     return f"in {format_duration(info.sleeps_in_seconds)}, if idle"
 
 
-def _parse(timestamp: str) -> datetime:
-    return datetime.fromisoformat(timestamp.replace("Z", "+00:00"))
-
-
 def age(timestamp: str) -> str:
-    return f"{format_duration(max(0, time.time() - _parse(timestamp).timestamp()))} ago"
+    return f"{format_duration(max(0, time.time() - parse_timestamp(timestamp).timestamp()))} ago"

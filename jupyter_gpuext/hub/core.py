@@ -15,9 +15,10 @@ from ..model.api import Event
 from ..model.errors import NotFound
 from ..model.states import State
 from ..model.text import quoted, suggestion
+from ..model.units import timestamp
 from ..sync import trash
 from . import webhook
-from .events import Events, Reporter, timestamp
+from .events import Events, Reporter
 from .fleet import Fleet
 from .gateway import Gateway
 from .laptop_settings import LaptopSettings

@@ -10,22 +10,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
 
 from ..model.api import Event, LogLine, News, Prompt
 from ..model.errors import NotFound
 from ..model.text import printable
+from ..model.units import timestamp
 from ..system import private_opener
 
 PROMPT_TIMEOUT_S = 300
 PROGRESS_INTERVAL_S = 0.2
 LOG_BYTES = 1 << 20
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 @dataclass

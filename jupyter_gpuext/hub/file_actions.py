@@ -9,10 +9,9 @@ from pathlib import Path
 from ..model.api import TrashedFile
 from ..model.errors import GpuextError, NotFound, UsageError
 from ..model.text import counted, printable, quoted, some, suggestion, with_reasons
-from ..model.units import format_bytes
+from ..model.units import format_bytes, timestamp
 from ..sync.restore import Version, matches, restore, versions_of
 from ..sync.trash import Trash
-from .events import timestamp
 from .session import Session
 
 LISTED = 30

@@ -7,7 +7,6 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterable
-from datetime import datetime
 from pathlib import Path
 
 from ..checkpoint import signed, transfer
@@ -19,8 +18,8 @@ from ..model.api import CheckpointInfo
 from ..model.errors import GpuextError, NotFound
 from ..model.stores import BucketAddress, parse_store
 from ..model.text import printable
+from ..model.units import parse_timestamp, timestamp
 from .buckets import Bucket, Buckets
-from .events import timestamp
 from .ledger import Ledger, SessionRecord
 
 #: Of automatic checkpoints, and again of pinned ones.
@@ -85,7 +84,7 @@ class Vault:
     def last_safe_age_s(self) -> float | None:
         if not (info := next((info for info in self.list() if info.safe), None)):
             return None
-        return max(0, round(time.time() - datetime.fromisoformat(info.created.replace("Z", "+00:00")).timestamp()))
+        return max(0, round(time.time() - parse_timestamp(info.created).timestamp()))
 
     def goes_on_with(self, request_id: str | None) -> bool:
         """Whether the session's checkpoint was made in a loop of that cell."""

@@ -1,9 +1,10 @@
-"""Durations, money and sizes, as people type and read them."""
+"""Durations, times, money and sizes, as people type and read them."""
 
 from __future__ import annotations
 
 import difflib
 import re
+from datetime import datetime, timezone
 from decimal import Decimal
 
 from .errors import UsageError
@@ -54,6 +55,14 @@ def format_duration(seconds: float | None) -> str:
         if count:
             parts.append(f"{count}{unit}")
     return "".join(parts[:2]) or "0s"
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def parse_timestamp(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
 def parse_money(text: str) -> Decimal | None:
