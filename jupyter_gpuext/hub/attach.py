@@ -20,6 +20,7 @@ from .attachment import Attachment, keeps_its_box
 from .buckets import check_bucket
 from .core import Hub
 from .events import waiting_caller
+from .fleet import Fleet
 from .folder import check_folder, large_upload
 from .folder_script import confirm_folder_script
 from .ledger import BoxRecord, SessionRecord, Setup
@@ -57,7 +58,7 @@ async def attach(hub: Hub, request: AttachRequest) -> Outcome:
     is_rented = parse_target(setup.target).wish is not None
     # What cannot work is refused here, before a session is made or its box is given up.
     # A job or a pod that is kept counts against its own quota, so a trial of another might be refused.
-    is_tried = not is_rented and not (keeps_box and target.provider in ("slurm", "k8s"))
+    is_tried = not is_rented and not (keeps_box and hub.fleet.is_queued(target))
     if is_tried or (not keeps_box and (request.dry_run or not Settings(**setup.settings).wait)):
         await shortlist.look(hub.report)
     if store := Settings(**setup.settings).store:
@@ -65,7 +66,8 @@ async def attach(hub: Hub, request: AttachRequest) -> Outcome:
     new_folder = not (known and in_use and known.session.record.setup.folder == setup.folder)
     size = await large_upload(Path(setup.folder), hub.home, Settings(**setup.settings).data) if new_folder else None
     if request.dry_run:
-        outcome = await _dry_run(setup, shortlist, known.live.box if known and known.live and keeps_box else None)
+        kept = known.live.box if known and known.live and keeps_box else None
+        outcome = await _dry_run(hub.fleet, setup, shortlist, kept)
         return replace(outcome, warnings=[*warnings, *filter(None, [size])])
     if size and await hub.events.ask(None, f"{size} Upload it?", "confirm") != "yes":
         raise Refused(f"{size} Or add --yes to upload it all.")
@@ -86,14 +88,14 @@ async def attach(hub: Hub, request: AttachRequest) -> Outcome:
         return await Attachment(hub, supervisor, request, setup, shortlist).run()
 
 
-async def _dry_run(setup: Setup, shortlist: Shortlist, kept: BoxRecord | None) -> Outcome:
+async def _dry_run(fleet: Fleet, setup: Setup, shortlist: Shortlist, kept: BoxRecord | None) -> Outcome:
     script = " and run its set-up script" * bool(setup.settings.get("setup"))
     end = f"sync {setup.folder}{script}. Nothing was started."
     if kept:
         return Outcome(f"Would keep {kept.id}, and {end}")
     offer, *others = shortlist.offers[:4]
     if not offer.gpu_count:
-        cost = "" if parse_target(setup.target).provider in ("slurm", "k8s") else " at no cost"
+        cost = "" if fleet.is_queued(parse_target(setup.target)) else " at no cost"
         return Outcome(f"Would attach to {setup.target}{cost}, and {end}")
     lines = [
         f"Would rent {shortlist.describe(offer)}, and {end}",

@@ -11,14 +11,13 @@ from ..link.tasks import uninterrupted
 from ..model.api import AttachRequest, Backlog, Outcome
 from ..model.errors import BoxGone, Refused
 from ..model.states import BoxState, State, Trigger
-from ..model.targets import CLOUD, parse_target
+from ..model.targets import parse_target
 from ..model.text import counted, slug
 from ..model.units import format_duration, format_price
 from ..settings import OF_ALLOCATION, Settings
 from .actions import confirm_interrupt, destroy_stopped_boxes, dismiss_client
 from .away import allocation_line
 from .core import Hub
-from .fleet import same_box_serves
 from .guarding import tell_limits
 from .ledger import BoxRecord, SessionRecord, Setup
 from .packages import additions_file
@@ -30,7 +29,7 @@ _AT_START = ("setup", "data", *OF_ALLOCATION)
 
 
 def keeps_its_box(supervisor: Supervisor, setup: Setup, request: AttachRequest) -> bool:
-    if not (live := supervisor.live) or not same_box_serves(supervisor.session.record.setup, setup):
+    if not (live := supervisor.live) or not supervisor.fleet.same_box_serves(supervisor.session.record.setup, setup):
         return False
     return not request.offer or request.offer.strip().lower() == live.box.offer.id
 
@@ -93,7 +92,7 @@ class Attachment:
         if not supervisor.live:
             return
         supervisor.use_environ(self._setup.context.environ)
-        if same_box_serves(self._record.setup, self._setup):
+        if supervisor.fleet.same_box_serves(self._record.setup, self._setup):
             supervisor.live.box.setup = self._setup  # a new key or ssh_config may be what it takes
             try:
                 await supervisor.live.link.ready()
@@ -125,7 +124,7 @@ class Attachment:
         session.vault.buckets.use_keys(request.provider_environ)
         settings = Settings(**self._setup.settings)
         if (
-            parse_target(self._setup.target).provider in (CLOUD, "k8s")
+            self._hub.fleet.is_made_to_order(parse_target(self._setup.target))
             or settings.store
             or settings.notice_from != "auto"
         ):

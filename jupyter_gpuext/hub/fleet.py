@@ -24,7 +24,7 @@ from ..model.errors import BoxGone, GpuextError, ProviderError
 from ..model.guard import BOOT_GRACE_S, COUNT_FILE, GUARD_FOLDER, Terms
 from ..model.offers import Offer
 from ..model.states import BoxState
-from ..model.targets import CLOUD, parse_target
+from ..model.targets import Target, parse_target
 from ..providers import images
 from ..providers.base import LABEL_PREFIX, Access, Box, InstanceState, Provider
 from ..providers.catalog import Catalog
@@ -48,24 +48,6 @@ ENDING_S = 20
 class _Count:
     terms: Terms
     stopped_at: float | None
-
-
-def same_box_serves(old: Setup, new: Setup) -> bool:
-    def shape(setup: Setup) -> tuple[object, ...]:
-        settings = Settings(**setup.settings)
-        has_image = parse_target(setup.target).provider in (CLOUD, "k8s")
-        rented = (images.normal(settings.image), settings.volume) if has_image else None
-        return (
-            setup.target,
-            setup.folder,
-            setup.context.python,
-            settings.env,
-            settings.remote_dir,
-            settings.nodes,
-            rented,
-        )
-
-    return shape(old) == shape(new)
 
 
 class Fleet:
@@ -95,6 +77,33 @@ class Fleet:
     def capabilities(self, box: BoxRecord) -> Capabilities:
         return self.providers[box.offer.provider].capabilities
 
+    def is_made_to_order(self, target: Target) -> bool:
+        """Whether its boxes come from a provider's API, with a choice of image and volume."""
+        return bool(target.wish) or self.providers[target.provider].capabilities.is_ours_alone
+
+    def is_queued(self, target: Target) -> bool:
+        return not target.wish and self.providers[target.provider].capabilities.is_queued
+
+    def same_box_serves(self, old: Setup, new: Setup) -> bool:
+        def shape(setup: Setup) -> tuple[object, ...]:
+            settings = Settings(**setup.settings)
+            rented = (
+                (images.normal(settings.image), settings.volume)
+                if self.is_made_to_order(parse_target(setup.target))
+                else None
+            )
+            return (
+                setup.target,
+                setup.folder,
+                setup.context.python,
+                settings.env,
+                settings.remote_dir,
+                settings.nodes,
+                rented,
+            )
+
+        return shape(old) == shape(new)
+
     async def probe(self, setup: Setup, offer: Offer, ask: Ask) -> None:
         """Fail now if a machine that is already there will not let us in."""
         if (provider := self.providers[offer.provider]).capabilities.borrowed:
@@ -103,7 +112,7 @@ class Fleet:
 
     def stopped_box(self, session: str, setup: Setup) -> BoxRecord | None:
         stopped = (box for box in self._ledger.boxes(session) if box.state in (BoxState.STOPPING, BoxState.STOPPED))
-        return next((box for box in stopped if not box.rank and same_box_serves(box.setup, setup)), None)
+        return next((box for box in stopped if not box.rank and self.same_box_serves(box.setup, setup)), None)
 
     def reserve(self, session: str, setup: Setup, offer: Offer, on_demand: Decimal | None = None) -> BoxRecord:
         """Record the intent to create a box. `on_demand` is what the like of a spot box would have cost."""

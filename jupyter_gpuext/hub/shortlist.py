@@ -167,7 +167,7 @@ class Shortlist:
     async def _fetch(self, report: Reporter | None) -> None:
         if not self._wish:
             self._survey = Survey()
-            for name in ("image", "volume") * (self._target.provider != "k8s"):
+            for name in ("image", "volume") * (not self._fleet.is_made_to_order(self._target)):
                 if report and getattr(self._access.settings, name):
                     report.warn(f"--{name} is for rented boxes, and does nothing on {self._target}.")
             self.offers = await self._fleet.providers[self._target.provider].offers(self._target, self._access)
