@@ -37,9 +37,8 @@ def _alike(offers: list[OfferInfo]) -> list[list[OfferInfo]]:
     """A cloud that sells one machine at one price in thirty regions takes one row."""
     groups: dict[tuple[object, ...], list[OfferInfo]] = {}
     for offer in offers:
-        groups.setdefault((offer.provider, _gpu(offer), offer.price_per_hour, offer.spot, offer.secure), []).append(
-            offer
-        )
+        likeness = (offer.provider, _gpu(offer), offer.price_per_hour, offer.spot, offer.secure)
+        groups.setdefault(likeness, []).append(offer)
     return list(groups.values())
 
 
@@ -53,9 +52,8 @@ def _notes(found: OfferList, groups: list[list[OfferInfo]], program: str) -> lis
     needs: dict[str, dict[str, None]] = {}
     for offer in firsts:
         if offer.needs:
-            needs.setdefault(offer.needs.replace(f"login {offer.provider}", "login PROVIDER"), {})[offer.provider] = (
-                None
-            )
+            what = offer.needs.replace(f"login {offer.provider}", "login PROVIDER")
+            needs.setdefault(what, {})[offer.provider] = None
     notes += [f"Renting from {', '.join(providers)} needs: {what}" for what, providers in needs.items()]
     if any(not offer.needs for offer in firsts):
         notes.append(f"`{program} attach` with the same GPU and filters rents the best one; --offer ID rents that one.")

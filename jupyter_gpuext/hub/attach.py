@@ -10,6 +10,7 @@ from ..environment.translate import oldest_cuda
 from ..model.api import AttachRequest, Outcome
 from ..model.errors import Refused, UsageError
 from ..model.gpus import MODELS, read_name
+from ..model.offers import Offer
 from ..model.secrets import require
 from ..model.states import State
 from ..model.targets import parse_target
@@ -43,17 +44,7 @@ async def attach(hub: Hub, request: AttachRequest) -> Outcome:
     if request.offer:
         offer = await shortlist.look(hub.report)
         if not request.target:
-            setup.target = str(
-                Wish(
-                    (
-                        replace(
-                            read_name(offer.gpu.name),
-                            memory_gb=offer.gpu.memory_gb if offer.gpu.name in MODELS else None,
-                        ),
-                    ),
-                    count=offer.gpu_count,
-                )
-            )
+            setup.target = str(_wish_for(offer))
     keeps_box = known is not None and keeps_its_box(known, setup, request)
     is_rented = parse_target(setup.target).wish is not None
     # What cannot work is refused here, before a session is made or its box is given up.
@@ -104,6 +95,12 @@ async def _dry_run(fleet: Fleet, setup: Setup, shortlist: Shortlist, kept: BoxRe
     ]
     lines += [f"Failing that: {other}." for other in others]
     return Outcome(printable("\n".join(lines)), offers=[offer_info(one) for one in shortlist.offers])
+
+
+def _wish_for(offer: Offer) -> Wish:
+    """What a wake looks for, once that offer has gone."""
+    memory_gb = offer.gpu.memory_gb if offer.gpu.name in MODELS else None
+    return Wish((replace(read_name(offer.gpu.name), memory_gb=memory_gb),), count=offer.gpu_count)
 
 
 def _check(request: AttachRequest) -> None:

@@ -252,9 +252,8 @@ class Shortlist:
         else:
             lines = ["There is no key for a provider that could rent it, so nothing was rented."]
         best = {offer.provider: offer for offer in reversed(others)}
-        shown = [offer for offer in others if best[offer.provider] is offer and offer.provider in clouds][:5] or others[
-            :1
-        ]
+        rentable = [offer for offer in others if best[offer.provider] is offer and offer.provider in clouds]
+        shown = rentable[:5] or others[:1]
         lines.append("The best offers, and what each needs:")
         lines += [f"  {offer}: {everyone.needs.get(offer.provider, 'another try')}" for offer in shown]
         if (first := clouds.get(shown[0].provider)) and shown[0].provider not in own.with_key:
