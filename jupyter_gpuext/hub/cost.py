@@ -10,8 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from ..model.cost import AMOUNTS, Billed, CostReport, RentOrBuy, Spend
-from .books import Span
-from .ledger import Ledger
+from .books import Books, Span
 from .limits import month_around
 
 #: A box that did not sleep would have been noticed by then.
@@ -22,7 +21,8 @@ DAYS_A_MONTH = 30.4
 
 
 def cost_report(
-    ledger: Ledger,
+    books: Books,
+    now: float,
     names: Mapping[str, str],
     *,
     session: str | None = None,
@@ -31,11 +31,10 @@ def cost_report(
     purchase_price: Decimal | None = None,
 ) -> CostReport:
     """`names` are the sessions', by id."""
-    now = ledger.clock.now()
     since, first = now - last_s if last_s else 0, now
     cells: dict[tuple[str, str, str], Spend] = defaultdict(Spend)
     steps: dict[str, int] = {}
-    for span in ledger.books.all():
+    for span in books.all():
         if session not in (None, span.session) or not (span.price or span.volume_price):
             continue
         if span.kind == "compute":
@@ -50,7 +49,7 @@ def cost_report(
         for (day, name, provider), spend in sorted(cells.items())
     ]
     overall, by_provider = _sum(rows), _grouped(rows, "provider")
-    billed = (span for span in ledger.books.open_spans() if span.price and session in (None, span.session))
+    billed = (span for span in books.open_spans() if span.price and session in (None, span.session))
     return CostReport(
         overall.total,
         overall,
@@ -59,7 +58,7 @@ def cost_report(
         _grouped(rows, "day"),
         [replace(row, **_rounded([row])) for row in rows],
         [Billed(names.get(span.session, span.session), span.box, span.kind, span.price) for span in billed],
-        round(float(ledger.books.spent_since(month_around(now)[0], now)), 6),
+        round(float(books.spent_since(month_around(now)[0], now)), 6),
         None if monthly_cap is None else float(monthly_cap),
         None if purchase_price is None else _rent_or_buy(overall, (now - first) / 86400, float(purchase_price)),
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sqlite3
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
@@ -171,7 +173,7 @@ class _Copy:
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._database = open_database(path, MIGRATIONS, durable=True)
+        self._path, self._database = path, open_database(path, MIGRATIONS, durable=True)
         self.books, self.clock = books.Books(self._database), Clock()
         self._copies = LedgerCopies(path.with_name("ledger-copies"))
         self._copied: dict[str, object] = {}
@@ -179,6 +181,13 @@ class Ledger:
 
     def close(self) -> None:
         self._database.close()
+
+    @contextlib.contextmanager
+    def books_as_they_stand(self) -> Iterator[books.Books]:
+        """For long sums in another thread. Writes go on meanwhile, and are not seen."""
+        with contextlib.closing(sqlite3.connect(self._path)) as database:
+            database.execute("BEGIN")
+            yield books.Books(database)
 
     def sessions(self) -> list[SessionRecord]:
         rows = self._database.execute("SELECT record FROM sessions")

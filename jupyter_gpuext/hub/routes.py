@@ -108,14 +108,15 @@ async def _gateway(call: Call) -> api.GatewayInfo:
 async def _cost(call: Call) -> CostReport:
     hub, params = call.hub, call.params
     last_s, price = parse_duration(params.get("last", "off")), parse_money(params.get("buy", "off"))
-    return cost_report(
-        hub.ledger,
-        {one.session.record.id: one.session.record.name for one in hub.supervisors},
-        session=hub.named(params["session"]).session.record.id if "session" in params else None,
-        last_s=last_s,
-        monthly_cap=LaptopSettings.of(hub.home.config_file).read().monthly_cap,
-        purchase_price=price,
-    )
+    names = {one.session.record.id: one.session.record.name for one in hub.supervisors}
+    session = hub.named(params["session"]).session.record.id if "session" in params else None
+    cap, now = LaptopSettings.of(hub.home.config_file).read().monthly_cap, hub.ledger.clock.now()
+
+    def add_up() -> CostReport:
+        with hub.ledger.books_as_they_stand() as books:
+            return cost_report(books, now, names, session=session, last_s=last_s, monthly_cap=cap, purchase_price=price)
+
+    return await asyncio.to_thread(add_up)  # a long history takes a second, which cells must not wait for
 
 
 async def _reconcile(call: Call) -> api.Outcome:

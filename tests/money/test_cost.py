@@ -31,6 +31,11 @@ def at(ledger, hours):
     ledger.clock.now = lambda: START + hours * 3600
 
 
+def report_of(ledger, names, **options):
+    with ledger.books_as_they_stand() as books:
+        return cost_report(books, ledger.clock.now(), names, **options)
+
+
 def live(ledger, session, offer, story, *, step_s=1, **fields):
     box = BoxRecord(f"{session}-{story[0][0]}", session, "", "", offer, SETUP, **fields)
     box.can = Capabilities("vm", billing_step_s=step_s)
@@ -49,7 +54,7 @@ def test_spend_is_split_by_session_provider_and_day(ledger):
     live(ledger, "b", hourly, [(6.5, "creating"), (8, "destroyed")], step_s=3600)
     at(ledger, 24)
 
-    report = cost_report(ledger, {"a": "train", "b": "eval"}, purchase_price=Decimal(439))
+    report = report_of(ledger, {"a": "train", "b": "eval"}, purchase_price=Decimal(439))
     overall = report.overall
     assert (overall.hours, overall.compute, overall.disk, overall.volumes, report.total) == (5, 9, 0.1, 1, 10.1)
     assert (overall.saved_by_spot, overall.saved_by_sleep, report.this_month) == (6, 4, 8.1)
@@ -61,7 +66,7 @@ def test_spend_is_split_by_session_provider_and_day(ledger):
     assert [(one.day, one.total) for one in report.by_day] == [("2027-01-31", 2), ("2027-02-01", 8.1)]
     assert (report.rent_or_buy.rent_per_month, report.rent_or_buy.months_to_pay_off) == (43.86, 10)
     assert "An estimate: 10.10 USD" in cost_text(report) and "pays for itself in 10.0 months" in cost_text(report)
-    assert cost_report(ledger, {}, session="a", last_s=21.5 * 3600).total == 0.6
+    assert report_of(ledger, {}, session="a", last_s=21.5 * 3600).total == 0.6
     assert monthly_limit(ledger, Decimal(10), "").share_used == pytest.approx(0.81)
     assert ledger.usage(SessionRecord("b", "", "", SETUP)) == (7200, 7), "a limit counts all of a session's boxes"
 
@@ -71,17 +76,17 @@ def test_a_box_that_the_guard_stopped_a_week_ago_has_cost_only_its_disk_since(le
     box = live(ledger, "a", offer, [(0, "creating"), (0.1, "running")], ends_at=START + 3600)
     at(ledger, 169)
     ledger.save_box(box, BoxState.STOPPED)
-    report = cost_report(ledger, {})
+    report = report_of(ledger, {})
     assert (report.overall.compute, report.overall.disk) == (2, 1.68)
     assert "the disk of a-0 of a, at 0.24 USD a day" in cost_text(report)
     ledger.move_stop(box, START + 7200)
-    assert cost_report(ledger, {}).total == 5.67
+    assert report_of(ledger, {}).total == 5.67
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\t=1", 'a,"b"'])
 def test_a_name_stays_text_in_a_spreadsheet(ledger, name):
     live(ledger, "a", Offer("vast", Decimal(2)), [(0, "creating"), (1, "destroyed")])
-    (row,) = csv.DictReader(cost_csv(cost_report(ledger, {"a": name})).splitlines())
+    (row,) = csv.DictReader(cost_csv(report_of(ledger, {"a": name})).splitlines())
     assert row["session"] in (f"'{name}", 'a,"b"') and float(row["total"]) == 2
 
 
@@ -92,3 +97,13 @@ def test_the_command_on_a_new_laptop(laptop):
     assert "Did you mean 30d?" in laptop.refused("cost", "--last", "30days", status=2)
     assert "one of them" in laptop.cli("cost", "--csv", "--json", status=2).stderr
     assert "no session 'nothing'" in laptop.refused("cost", "nothing")
+
+
+def test_a_sum_that_is_under_way_neither_holds_up_a_write_nor_sees_it(ledger):
+    offer = Offer("vast", Decimal(1))
+    live(ledger, "a", offer, [(0, "creating"), (1, "destroyed")])
+    with ledger.books_as_they_stand() as books:
+        assert len(list(books.all())) == 1
+        live(ledger, "b", offer, [(1, "creating"), (2, "destroyed")])
+        assert cost_report(books, ledger.clock.now(), {}).total == 1
+    assert report_of(ledger, {}).total == 2

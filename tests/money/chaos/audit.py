@@ -39,7 +39,7 @@ async def close_books(world):
                 world.note(f"  by {[(span.kind, round(span.began - EPOCH), round(span.seconds(0))) for span in spans]}")
             elif len(instance.history) > 2:
                 world.complain(f"foreign box touched: {instance}")
-    world.counts["estimated"] = cost_report(hub.ledger, {}).total
+    world.counts["estimated"] = cost_report(hub.ledger.books, hub.ledger.clock.now(), {}).total
     for violation in world.clouds.violations:
         world.complain(violation)
 
