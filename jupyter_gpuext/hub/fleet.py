@@ -177,17 +177,7 @@ class Fleet:
     async def despite_drops(
         self, box: BoxRecord, ask: Ask, transport: Transport | None, work: Callable[[Transport], Awaitable[None]]
     ) -> None:
-        """`work` must bear being repeated. It gets a new connection if its own drops."""
-        for attempts_left in (2, 1, 0):
-            transport = transport or await self.connect(box, ask)
-            try:
-                return await work(transport)
-            except LinkLost:
-                transport.close()
-                transport = None
-                if not attempts_left:
-                    raise
-        return None
+        await again_if_dropped(lambda: self.connect(box, ask), work, transport)
 
     async def release(self, box: BoxRecord, ask: Ask, *, keep_disk: bool, transport: Transport | None = None) -> None:
         """Returns once it is confirmed. After a failure the ledger still holds the intent, for a retry."""
@@ -273,6 +263,24 @@ class Fleet:
             )
             count = msgspec.json.decode("".join(facts(done.output, "count")), type=_Count)
             self._ledger.move_stop(box, count.stopped_at or count.terms.hub_time)
+
+
+async def again_if_dropped(
+    connect: Callable[[], Awaitable[Transport]],
+    work: Callable[[Transport], Awaitable[None]],
+    transport: Transport | None = None,
+) -> None:
+    """`work` must bear being repeated. It gets a new connection if its own drops."""
+    for attempts_left in (2, 1, 0):
+        try:
+            return await work(transport := transport or await connect())
+        except LinkLost:
+            if transport:
+                transport.close()
+            transport = None
+            if not attempts_left:
+                raise
+    return None
 
 
 def _new_id(offer: Offer) -> str:

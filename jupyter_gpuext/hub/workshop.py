@@ -8,13 +8,12 @@ import shlex
 from collections.abc import Awaitable, Callable
 
 from ..environment.provision import provision
-from ..link.peer import LinkLost
 from ..link.shell import quote_path
 from ..link.transport import Transport
 from ..model.errors import GpuextError
 from ..model.secrets import NAMES_VARIABLE
 from ..model.text import last_lines
-from .fleet import Fleet
+from .fleet import Fleet, again_if_dropped
 from .ledger import BoxRecord
 from .output_tail import OutputTail
 from .packages import Packages
@@ -29,7 +28,7 @@ class Workshop:
     async def build(self) -> None:
         report = self._session.report
         report.stage("Preparing the environment on the login node")
-        await self._despite_drops(lambda transport: provision(transport, self.packages.plan(), report.stage))
+        await self._on_login_node(lambda transport: provision(transport, self.packages.plan(), report.stage))
         if self.packages.recipe.requirements or self.packages.recipe.conda_specs:
             await self.prepare("all", self.packages.request)
 
@@ -46,7 +45,7 @@ class Workshop:
             json.dumps(request),
             "REQUEST\n",
         ]
-        await self._despite_drops(lambda transport: self._run(transport, "\n".join(script)))
+        await self._on_login_node(lambda transport: self._run(transport, "\n".join(script)))
 
     async def _run(self, transport: Transport, script: str) -> None:
         tail = OutputTail(self._session.mask, self.packages.pass_on_news)
@@ -59,13 +58,11 @@ class Workshop:
         if status:
             raise GpuextError(last_lines(tail.text or self._session.mask(errors), 1) + ".")
 
-    async def _despite_drops(self, work: Callable[[Transport], Awaitable[None]]) -> None:
+    async def _on_login_node(self, work: Callable[[Transport], Awaitable[None]]) -> None:
         provider, described, access = self._fleet.handles(self._box, self._session.report.ask)
-        for attempts_left in (2, 1, 0):
-            try:
-                with contextlib.closing(await provider.workshop(described, access)) as transport:
-                    return await work(transport)
-            except LinkLost:
-                if not attempts_left:
-                    raise
-        return None
+
+        async def work_and_close(transport: Transport) -> None:
+            with contextlib.closing(transport):
+                await work(transport)
+
+        await again_if_dropped(lambda: provider.workshop(described, access), work_and_close)
