@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ..home import Home
 from ..model.errors import UsageError
-from ..model.states import State
 from ..model.text import counted, printable, some
 from ..model.units import format_bytes
 from ..sync.agreed import Agreed
@@ -86,8 +85,7 @@ def open_sync(session: Session, box: BoxRecord, folder_id: str, link: AgentLink)
 def _open_notebooks(session: Session) -> list[str]:
     """Its own, and those of the other sessions that share the folder."""
     folder = Path(session.record.setup.folder)
-    records = [session.record, *(record for record in session.ledger.sessions() if record.state is not State.ENDED)]
-    notebooks = (Path(record.notebook) for record in records if record.notebook)
+    notebooks = map(Path, filter(None, [session.record.notebook, *session.ledger.open_notebooks()]))
     return [notebook.relative_to(folder).as_posix() for notebook in notebooks if notebook.is_relative_to(folder)]
 
 

@@ -94,6 +94,10 @@ class SessionRecord:
     run_output: str | None = None
 
     @property
+    def open_notebook(self) -> str | None:
+        return None if self.state is State.ENDED else self.notebook
+
+    @property
     def ssh_host(self) -> str:
         return "gpuext-" + re.sub(r"[^a-z0-9_.-]", "-", self.name.lower())
 
@@ -178,6 +182,7 @@ class Ledger:
         self._copies = LedgerCopies(path.with_name("ledger-copies"))
         self._copied: dict[str, object] = {}
         self._take_up_copies()
+        self._notebooks: dict[str, str | None] | None = None
 
     def close(self) -> None:
         self._database.close()
@@ -193,11 +198,19 @@ class Ledger:
         rows = self._database.execute("SELECT record FROM sessions")
         return [msgspec.json.decode(record, type=SessionRecord) for (record,) in rows]
 
+    def open_notebooks(self) -> list[str]:
+        """Kept in memory, since the sync asks in each round and ended sessions pile up."""
+        if self._notebooks is None:
+            self._notebooks = {session.id: session.open_notebook for session in self.sessions()}
+        return list(filter(None, self._notebooks.values()))
+
     def save_session(self, session: SessionRecord) -> None:
         with self._database as database:
             database.execute("REPLACE INTO sessions VALUES (?, ?)", (session.id, _text(session)))
             if session.state is State.ENDED:
                 self.books.end_sleep(session.id, self.clock.now())
+        if self._notebooks is not None:
+            self._notebooks[session.id] = session.open_notebook
         # Most saves are for a new checkpoint, which a box that is taken up again has too.
         essence = (session.state in AWAKE or session.state, session.relay, session.name, session.key, session.setup)
         if self._copied.get(session.id) != essence or session.state in AT_REST:

@@ -13,7 +13,7 @@ from jupyter_gpuext.hub.core import Hub
 from jupyter_gpuext.hub.ledger import BoxRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.offers import Offer
-from jupyter_gpuext.model.states import BoxState, State
+from jupyter_gpuext.model.states import BoxState, State, Trigger
 
 SETUP = Setup("local", "/project", ClientContext("python", "3.11"), {"budget": "5"})
 
@@ -60,3 +60,14 @@ def test_the_hub_ends_once_nothing_needs_it(hub, monkeypatch):
     for state in State:
         record.state = state
         assert asyncio.run(outlasts_one_look()) == (state not in (State.ASLEEP, State.FAILED, State.ENDED))
+
+
+def test_the_open_notebooks_follow_the_sessions(hub):
+    first, second = (hub.create(name, name, SETUP).session for name in "ab")
+    for session in (first, second):
+        session.record.notebook, session.record.state = f"/{session.record.name}.ipynb", State.ASLEEP
+    first.save()
+    assert hub.ledger.open_notebooks() == ["/a.ipynb"]
+    second.save()
+    first.fire(Trigger.END)
+    assert hub.ledger.open_notebooks() == ["/b.ipynb"]
