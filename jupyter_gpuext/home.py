@@ -23,7 +23,7 @@ class Home:
     @classmethod
     def find(cls) -> Home:
         if chosen := os.environ.get("GPUEXT_HOME"):
-            root = Path(chosen).expanduser().resolve()
+            root = Path(os.path.expanduser(chosen)).resolve()
             return cls(root, root / "config.toml")
         return cls(
             platformdirs.user_state_path("gpuext", appauthor=False).resolve(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -273,7 +274,7 @@ def read_file(path: Path) -> dict[str, str]:
     check(values, str(path))
     for name in PATHS:
         if values.get(name):
-            values[name] = str(path.parent / Path(values[name]).expanduser())
+            values[name] = str(path.parent / os.path.expanduser(values[name]))
     return values
 
 

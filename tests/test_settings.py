@@ -80,3 +80,8 @@ def test_a_folders_file_may_say_what_the_project_needs_but_not_whom_to_trust(set
     assert warnings == []
     settings, warnings = settle('secure = true\nprovider = "aws"', wanted)
     assert (settings.secure, settings.provider, settings.disk, len(warnings)) == (True, ("aws",), 200, 2)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(settle, tmp_path):
+    settings, warnings = settle('identity = "~nobody-here/key"', 'identity = "~nobody-here/key"')
+    assert (settings.identity, len(warnings)) == (str(tmp_path / "~nobody-here/key"), 1)

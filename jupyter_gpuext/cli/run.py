@@ -41,7 +41,7 @@ _OWN_ATTACH = re.compile(r"^%gpu[ \t]+(attach\b.*)$", re.MULTILINE)
 
 
 def run(verbs: Verbs, args: Namespace) -> Report:
-    path = Path(args.file).expanduser().resolve()
+    path = Path(os.path.expanduser(args.file)).resolve()
     notebook = _read(path, args.arguments)
     output = _output_path(path, args.output)
     _take_notebooks_own_attach(notebook, path, args)
@@ -217,7 +217,7 @@ def _output_path(path: Path, chosen: str | None) -> Path | None:
     if not chosen:
         output = None if path.suffix == ".py" else path.with_suffix(".out.ipynb")
     else:
-        output = Path(chosen).expanduser().resolve()
+        output = Path(os.path.expanduser(chosen)).resolve()
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or output.suffix == ".py"):
         raise UsageError(f"Cannot write a notebook to {output}. Give -o a .ipynb file in a folder that exists.")
     return output
@@ -246,4 +246,4 @@ def _take_notebooks_own_attach(notebook: Any, path: Path, args: Namespace) -> No
     if not args.target and not args.offer:
         args.target, args.offer = own.target, own.offer
     args.options, args.yes = taken | args.options, args.yes or own.yes
-    args.folder = args.folder or (own.folder and str(path.parent / Path(own.folder).expanduser()))
+    args.folder = args.folder or (own.folder and str(path.parent / os.path.expanduser(own.folder)))
