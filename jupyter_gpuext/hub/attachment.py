@@ -68,11 +68,11 @@ class Attachment:
             await supervisor.stop_cell()
             await supervisor.live.save()
             await supervisor.outbox.drain(supervisor.live)
-        before, environ = replace(record), self._hub.fleet.environs.of(record.id)
+        before, environ, secrets = replace(record), self._hub.fleet.environs.of(record.id), self._session.secrets
         try:
             variables = await self._start()
         except BaseException:
-            await uninterrupted(self._undo(before, environ))
+            await uninterrupted(self._undo(before, environ, secrets))
             raise
         backlog = await self._backlog() if self._resuming and self._request.relay else []
         if self._request.relay:
@@ -196,11 +196,12 @@ class Attachment:
         async with self._session.vault.lock:
             self._session.vault.continue_from(checkpoint)
 
-    async def _undo(self, before: SessionRecord, environ: dict[str, str]) -> None:
+    async def _undo(self, before: SessionRecord, environ: dict[str, str], secrets: dict[str, str]) -> None:
         """A failed attach leaves the session as it was."""
         session, record = self._session, self._record
         record.earlier, record.since, record.first_span = before.earlier, before.since, before.first_span
         session.vault.continue_from(before.head)
+        session.secrets = secrets
         if before.head or not self._was_ended:
             session.configure(before.setup)
             self._hub.fleet.environs.keep(record.id, {**environ, **self._hub.fleet.environs.of(record.id)})

@@ -141,3 +141,10 @@ def test_doctor(laptop):
     }
     laptop.home.config_file.write_text("idel = '5m'")
     assert "Did you mean idle?" in laptop.cli("doctor", status=1).stdout
+
+
+def test_a_failed_attach_leaves_the_session_its_secrets(laptop):
+    laptop.cli("attach", "local", "--secret", "TOKEN", TOKEN="the first value")
+    laptop.cli("sleep")
+    assert "set-up script failed" in laptop.cli("attach", "--secret", "off", "--setup", "exit 1", status=1).stderr
+    assert "woke" in laptop.cli("wake").stdout
