@@ -1,20 +1,50 @@
-"""The verbs that act on a session's trash. They need no box, and work after the session has ended."""
+"""The verbs that act on a session's files. The trash needs no box, and works after the session has ended."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ..model.api import TrashedFile
+from ..model import api
+from ..model.api import Outcome, TrashedFile
 from ..model.errors import GpuextError, NotFound, UsageError
 from ..model.text import counted, printable, quoted, some, suggestion, with_reasons
 from ..model.units import format_bytes, timestamp
 from ..sync.restore import Version, matches, restore, versions_of
 from ..sync.trash import Trash
+from .actions import outcome_of, refuse_if_ended
 from .session import Session
+from .supervisor import Supervisor
 
 LISTED = 30
+
+
+async def sync(supervisor: Supervisor, request: api.Action) -> Outcome:
+    async with supervisor.lock:
+        refuse_if_ended(supervisor)
+        if not (live := supervisor.live):
+            return outcome_of(supervisor, "The session has no box now. Its next one gets the folder as it is then.")
+        await live.flush_files(supervisor.session.report.progress, thorough=True)
+    conflicts = [printable(path) for path in live.sync.conflicts]
+    skipped = {printable(path): printable(why) for path, why in live.sync.skipped.items()}
+    lines = ["The folder is in sync" + (", but for:" if skipped else ".")]
+    lines += [f"  {path}: {why}" for path, why in list(skipped.items())[:LISTED]]
+    lines += [f"  … and {len(skipped) - LISTED:,} more, which --json lists"] * (len(skipped) > LISTED)
+    lines += [f"Conflict copy: {path}" for path in conflicts]
+    return replace(outcome_of(supervisor, "\n".join(lines)), conflicts=conflicts, skipped_files=skipped)
+
+
+async def trash(supervisor: Supervisor, request: api.TrashRequest) -> Outcome:
+    session = supervisor.session
+    if request.restore:
+        text, files = await restore_from_trash(session, request.paths, request.version)
+    elif request.version:
+        raise UsageError("--version chooses what to restore. Add --restore.")
+    else:
+        text, files = await list_trash(session, request.paths)
+    return replace(outcome_of(supervisor, text), trash=files)
 
 
 async def list_trash(session: Session, wanted: Sequence[str] = ()) -> tuple[str, list[TrashedFile]]:

@@ -15,7 +15,7 @@ from ..model.states import AT_REST, State
 from ..model.units import parse_duration, parse_money
 from ..providers.base import Access
 from ..settings import Settings
-from . import actions, drill, login
+from . import actions, drill, file_actions, login, variable_actions
 from .attach import attach
 from .core import Hub
 from .cost import cost_report
@@ -183,20 +183,20 @@ ROUTES = [
         "GET",
         "/sessions/{session}/checkpoints",
         "Its checkpoints, newest first",
-        lambda call: actions.list_checkpoints(call.supervisor()),
+        lambda call: variable_actions.list_checkpoints(call.supervisor()),
         list[api.CheckpointInfo],
     ),
     _action("set", "Change its limits", _set, api.SetRequest),
     _action("sleep", "Checkpoint and release the box", actions.sleep),
     _action("wake", "Get a box and restore", actions.wake),
-    _action("checkpoint", "Checkpoint now", actions.checkpoint),
-    _action("restore", "Go back to a checkpoint", actions.restore, api.RestoreRequest),
+    _action("checkpoint", "Checkpoint now", variable_actions.checkpoint),
+    _action("restore", "Go back to a checkpoint", variable_actions.restore, api.RestoreRequest),
     _action("drill", "Take the box away, as a preemption would", drill.drill, api.DrillRequest),
     _action("run", "Hand a notebook to the box, to run to its end", actions.run_detached, api.RunRequest),
-    _action("push", "Load a parcel of variables on the box", actions.push, api.PushRequest),
-    _action("pull", "Pack variables of the box into a parcel", actions.pull, api.PullRequest),
-    _action("trash", "List what boxes deleted or overwrote, or restore it", actions.trash, api.TrashRequest),
-    _action("sync", "Flush the folder, and list conflicts", actions.sync),
+    _action("push", "Load a parcel of variables on the box", variable_actions.push, api.PushRequest),
+    _action("pull", "Pack variables of the box into a parcel", variable_actions.pull, api.PullRequest),
+    _action("trash", "List what boxes deleted or overwrote, or restore it", file_actions.trash, api.TrashRequest),
+    _action("sync", "Flush the folder, and list conflicts", file_actions.sync),
     _action("forward", "Reach a port of the box from the laptop's loopback", actions.forward, api.ForwardRequest),
     _action("detach", "Save the work and dismiss the notebook", actions.detach, api.DetachRequest),
     _action("down", "Save the work, release the box, end the session", actions.down),
