@@ -87,20 +87,10 @@ class Fleet:
     def same_box_serves(self, old: Setup, new: Setup) -> bool:
         def shape(setup: Setup) -> tuple[object, ...]:
             settings = Settings(**setup.settings)
-            rented = (
-                (images.normal(settings.image), settings.volume)
-                if self.is_made_to_order(parse_target(setup.target))
-                else None
-            )
-            return (
-                setup.target,
-                setup.folder,
-                setup.context.python,
-                settings.env,
-                settings.remote_dir,
-                settings.nodes,
-                rented,
-            )
+            has_image = self.is_made_to_order(parse_target(setup.target))
+            made_of = (images.normal(settings.image), settings.volume) if has_image else None
+            place = (setup.target, setup.folder, settings.remote_dir)
+            return place, setup.context.python, settings.env, settings.nodes, made_of
 
         return shape(old) == shape(new)
 
