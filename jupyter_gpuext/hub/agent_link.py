@@ -100,6 +100,10 @@ class AgentLink:
         if self._peer:
             self._peer.note(name, head, body)
 
+    def note_soon(self, name: str, head: Head) -> None:
+        if self._peer:
+            self._peer.note_soon(name, head)
+
     async def call(self, method: str, frame: Frame | None = None) -> Frame:
         """Made again after a dropped link, so every method of the agent must bear being repeated."""
         while True:

@@ -106,7 +106,7 @@ class Outbox:
         self._changes.notify()
         if not self._ack_due:
             self._ack_due = True
-            asyncio.get_running_loop().call_later(ACK_DELAY_S, self._forward_ack)
+            asyncio.get_running_loop().call_later(ACK_DELAY_S, lambda: self._forward_ack(may_wait=True))
 
     async def backlog(self, live: LiveBox, *, repeat_question: bool = False) -> Backlog | None:
         """What the box holds that no client has shown."""
@@ -120,11 +120,13 @@ class Outbox:
 
     async def drain(self, live: LiveBox) -> None:
         """Before the box goes: see all its output shown, or else kept on the laptop."""
+        self._forward_ack()
         if not (backlog := await self.backlog(live)):
             return
         journal, last_seq = backlog.journal, backlog.last_seq
         await self._changes.until(lambda: self._acked[journal] >= last_seq or not self.client, DRAIN_S)
         if self._acked[journal] >= last_seq:
+            self._forward_ack()
             return
         self.disconnect()
         failures: list[OSError] = []
@@ -199,7 +201,9 @@ class Outbox:
                 live.link.note("credit", {"token": token, "size": self._owed})
                 self._owed = 0
 
-    def _forward_ack(self) -> None:
+    def _forward_ack(self, *, may_wait: bool = False) -> None:
+        """Alone in a packet it gets no answer, and `srun` would hold the next cell behind it for up to 40 ms."""
         self._ack_due = False
         if (live := self._live()) and live.about and live.about.journal in self._acked:
-            live.link.note("ack", {"seq": self._acked[live.about.journal]})
+            send = live.link.note_soon if may_wait else live.link.note
+            send("ack", {"seq": self._acked[live.about.journal]})
