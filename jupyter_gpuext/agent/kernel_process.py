@@ -93,7 +93,8 @@ class KernelProcess:
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "JPY_PARENT_PID": str(os.getpid())},
+                # Or debugpy's warning about frozen modules is the kernel's first output.
+                env={**os.environ, "JPY_PARENT_PID": str(os.getpid()), "PYDEVD_DISABLE_FILE_VALIDATION": "1"},
                 start_new_session=True,
             )
         threading.Thread(target=self._keep_error_tail, args=(errors_out,), daemon=True).start()
