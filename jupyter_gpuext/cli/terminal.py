@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import getpass
+import os
 import sys
 
 from rich.console import Console
@@ -37,6 +38,9 @@ class Terminal:
 
     def ask(self, prompt: Prompt) -> str | None:
         if not sys.stdin or not sys.stdin.isatty():
+            return None
+        if "JPY_PARENT_PID" in os.environ:  # a cell's `!` line has a terminal, but nobody can type into it
+            self.warn("A notebook's `!` line cannot take an answer. Run this command in a terminal.")
             return None
         self.progress("")
         try:
