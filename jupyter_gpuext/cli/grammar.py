@@ -11,12 +11,14 @@ from typing import Any, NoReturn
 
 from .. import __version__, settings
 from ..model.errors import UsageError
+from ..model.targets import parse_target
 from ..model.text import printable, quoted, suggestion
 
 _ATTACH_SETTINGS = [name for name in settings.SETTINGS if name not in ("gpu", *settings.LAPTOP_WIDE)]
 _HERE = Path()
 _SYNONYMS = {"stop": "down", "kill": "down", "list": "status", "ls": "status", "start": "attach"}
 _TERMINAL_ONLY = ("run", "shell", "login", "doctor", "hub")
+_SCRIPT_ARGUMENTS = " A script's own arguments follow --."
 _GPU_HELP = "A100, A100-80GB, H100:8, A100,L40S (either) or 24GB (any with that much)"
 _TARGET_HELP = (
     f"{_GPU_HELP}; local; ssh://[user@]host[:port], where the host may be an ssh_config alias; "
@@ -69,17 +71,20 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
     if verb == "login" and (len([word for word in words if not word.startswith("-")]) > 2 or "=" in "".join(words)):
         raise UsageError("A key on the command line can be seen by others. Leave it out: you are asked for it.")
     if verb not in verbs:
-        raise UsageError(
-            f"Unknown verb {quoted(verb)}.{suggestion(_SYNONYMS.get(verb, verb), verbs)} See `{program} --help`."
-        )
+        hint = _guess_verb(verb, verbs, program)
+        raise UsageError(f"Unknown verb {quoted(verb)}.{hint} See `{program} --help`.")
     parser = verbs[verb]
     flags = [flag for action in parser._actions for flag in action.option_strings]
     for flag in (word.partition("=")[0] for word in words[1:]):
         if flag.startswith(("--", "–", "—")) and flag not in (*flags, "--"):  # noqa: RUF001
-            raise UsageError(
-                f"`{verb}` has no flag {quoted(flag)}.{suggestion(flag, flags)} See `{parser.prog} --help`."
-            )
-    args = parser.parse_args(words[1:])
+            hint = suggestion(flag, flags) + _SCRIPT_ARGUMENTS * (verb == "run")
+            raise UsageError(f"`{verb}` has no flag {quoted(flag)}.{hint} See `{parser.prog} --help`.")
+    args, extra = parser.parse_known_args(words[1:])
+    if extra:
+        hint = _guess_extra(verb, words[1:], extra[0], flags)
+        raise UsageError(
+            f"Unrecognized arguments: {printable(' '.join(extra)[:300])}.{hint} See `{parser.prog} --help`."
+        )
     args.verb, args.arguments, args.options = verb, arguments, _options(args, relative_to)
     return args
 
@@ -87,6 +92,35 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
 def verbs_of(program: str) -> Mapping[str, argparse.ArgumentParser]:
     """Those of `gpuext` or of `%gpu`."""
     return _build(program, in_notebook=program == "%gpu")[1]
+
+
+def _guess_verb(word: str, verbs: Iterable[str], program: str) -> str:
+    if word.startswith("-"):
+        return " The verb comes before its flags."
+    if not (hint := suggestion(_SYNONYMS.get(word, word), verbs)) and _is_target(word):
+        return f" Did you mean `{program} attach {shlex.quote(word)}`?"
+    return hint
+
+
+def _guess_extra(verb: str, words: Sequence[str], extra: str, flags: Sequence[str]) -> str:
+    """What a word that the verb has no place for may have meant."""
+    for word in (*words, extra) if verb == "set" else (extra,):  # `set` takes its first word for a session
+        if (flag := "--" + word.lstrip("-").partition("=")[0].replace("_", "-")) in flags and not word.startswith("--"):
+            return f" Did you mean {flag}?"
+    if verb == "run":
+        return f" Did you mean --gpu {shlex.quote(extra)}?" if _is_target(extra) else _SCRIPT_ARGUMENTS
+    if verb in ("attach", "offers") and _is_target(joined := f"{words[0]} {extra}"):
+        return f' Did you mean "{printable(joined)}", in quotes?'
+    return ""
+
+
+def _is_target(text: str) -> bool:
+    """A GPU that the table lacks does not count, since any word with a digit could be one."""
+    try:
+        target = parse_target(text)
+    except UsageError:
+        return False
+    return text.isprintable() and not (target.wish and target.wish.unknown_models)
 
 
 def _options(args: argparse.Namespace, relative_to: Path) -> dict[str, str]:
@@ -167,9 +201,7 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
         _add_attach_flags(run)
         verb("shell", "open a terminal on the box, or run the command that follows --", asks=True)
         login = verb("login", "check a provider's key, and store it", of_session=False)
-        login.add_argument(
-            "name", metavar="PROVIDER", help="vast, runpod, lambda, paperspace, thunder, shadeform or aws"
-        )
+        login.add_argument("name", metavar="PROVIDER", help="vast, runpod, lambda, aws, or another that `doctor` lists")
         login.add_argument(
             "--share-key",
             action=argparse.BooleanOptionalAction,

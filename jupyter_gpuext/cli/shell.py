@@ -11,7 +11,7 @@ from argparse import Namespace
 from typing import NoReturn
 
 from ..model import api
-from ..model.errors import GpuextError
+from ..model.errors import GpuextError, NotFound
 from .verbs import Verbs
 
 SSH_FAILED = 255
@@ -20,7 +20,12 @@ SSH_FAILED = 255
 def shell(verbs: Verbs, args: Namespace) -> NoReturn:
     if not (ssh := shutil.which("ssh")):
         raise GpuextError("There is no ssh on your PATH. Install OpenSSH's client.")
-    info = verbs.act(args, "wake", api.Action()).session
+    try:
+        info = verbs.act(args, "wake", api.Action()).session
+    except NotFound as error:
+        if args.session and not args.arguments:
+            raise NotFound(f"{error} A command follows --, as in `gpuext shell -- ls`.") from None
+        raise
     assert info
     verbs.front.progress("")
     # One word is a line for the box's shell, as with ssh. Several stay the words that they are.

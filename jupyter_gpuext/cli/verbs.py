@@ -165,6 +165,7 @@ class Verbs:
         if len(infos) > 1:
             names = some((info.name for info in infos), 10)
             example = f"gpuext {args.verb} {'--name ' * (args.verb == 'trash')}{infos[0].name}"
+            example += " PORT" * (args.verb == "forward")
             raise UsageError(f"There are several sessions: {names}. Name one, as in `{example}`.")
         return infos[0].id
 

@@ -32,6 +32,19 @@ def test_every_verb_has_help_and_json(verb):
         ("attach local --checkpoint of", "Did you mean off?"),
         ("set --budget lots", "--budget: 'lots' is not an amount"),
         ("attach local extra", "Unrecognized arguments: extra."),
+        ("A100 --spot", "Unknown verb 'A100'. Did you mean `gpuext attach A100`?"),
+        ("ssh://my-host", "Did you mean `gpuext attach ssh://my-host`?"),
+        ("frobnicate2", "Unknown verb 'frobnicate2'. See"),
+        ("--json status", "The verb comes before its flags."),
+        ("attach RTX 4090", 'Did you mean "RTX 4090", in quotes?'),
+        ("offers a100 80gb", 'Did you mean "a100 80gb", in quotes?'),
+        ("attach A100 extra", "Unrecognized arguments: extra. See"),
+        ("attach A100 -spot", "Did you mean --spot?"),
+        ("attach A100 max_price=2", "Did you mean --max-price?"),
+        ("set idle 5m", "Did you mean --idle?"),
+        ("run train.py local", "Did you mean --gpu local?"),
+        ("run train.py data.csv", "A script's own arguments follow --."),
+        ("run train.py --epochs 3", "no flag '--epochs'. A script's own arguments follow --."),
         ("attach A100 --sopt", "Did you mean --spot?"),
         ("attach A100 --disk 5", "from 10 to 16,000"),
         ("offers --min-reliability 95", "from 0 to 1"),
@@ -49,6 +62,11 @@ def test_wrong_usage(line, expected):
 def test_a_magics_line_keeps_backslashes_and_drops_a_comment():
     line = r"""attach --folder C:\data --name run#2 --identity "my key" # it's a comment"""
     assert grammar.split(line) == ["attach", "--folder", r"C:\data", "--name", "run#2", "--identity", "my key"]
+
+
+def test_a_question_from_a_cells_shell_line_fails_and_does_not_hang(laptop):
+    said = laptop.kernel().run("!gpuext login vast").stdout
+    assert "Run this command in a terminal" in said and "No key was given" in said
 
 
 def test_bad_input_gets_one_sentence_and_starts_nothing(laptop):
@@ -70,6 +88,7 @@ def test_bad_input_gets_one_sentence_and_starts_nothing(laptop):
         (["attach", f"ssh://127.0.0.1:{free_port()}"], 1, "Cannot reach"),
         (["sleep"], 1, "There is no session"),
         (["wake", "../hub"], 1, "There is no session"),
+        (["shell", "nvidia-smi"], 1, "A command follows --"),
         (["push", "x"], 2, "in the notebook"),
     ]:
         assert expected in laptop.refused(*words, status=status)

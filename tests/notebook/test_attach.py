@@ -188,6 +188,7 @@ def test_two_notebooks_start_one_hub_and_share_a_folder(laptop):
     kernels[0].run("open('note.txt', 'w').write('from a')")
     assert kernels[1].value("open('note.txt').read()") == "from a"
     assert "several sessions" in laptop.refused("sleep", status=2)
+    assert laptop.refused("forward", 6006, status=2).endswith(" PORT`.")
     assert len(laptop.json("down", "--all")) == 2 and not laptop.boxes()
 
 
@@ -200,6 +201,12 @@ def test_a_renamed_notebook_keeps_its_session(laptop, how):
     kernel.run(f"%%local\n{target} = {str(renamed)!r}")
     kernel.run("%gpu attach local")
     assert (laptop.session().box_id, laptop.session().notebook) == (before.box_id, str(renamed))
+
+
+def test_resume_on_a_new_box_shows_nothing_of_its_kernels_start(laptop):
+    kernel = laptop.attached()
+    kernel.run("%gpu down")
+    assert kernel.run("%gpu attach --resume").stderr + kernel.run("pass").stderr == ""
 
 
 def test_resume_run_twice_does_not_turn_the_clock_back(laptop):
