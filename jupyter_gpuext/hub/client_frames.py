@@ -39,9 +39,10 @@ class _Hello(Struct):
 class _Header(Struct):
     msg_id: str
     msg_type: str
+    #: A kernel may drop an older one without a word.
+    version: Annotated[str, Meta(pattern=r"^[5-9](\.|\Z)")]
     session: str | None = None
     username: str | None = None
-    version: Annotated[str, Meta(pattern=r"^[0-9]{1,3}(\.|\Z)")] = "5"
 
 
 class _Metadata(Struct, rename={"count": messages.COUNT_KEY}):

@@ -15,9 +15,11 @@ from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
 from jupyter_gpuext.client import running_hub
+from jupyter_gpuext.hub.client_frames import check
 from jupyter_gpuext.hub.openapi import document
 from jupyter_gpuext.link.frames import decode, encode
 from jupyter_gpuext.model.api import MAX_REQUEST_BYTES
+from jupyter_gpuext.model.errors import ProtocolError
 from tests.conftest import new_laptop
 from tests.support import web
 from tests.support.laptop import BIN
@@ -126,6 +128,24 @@ def test_replies_match_the_openapi_document(http):
 def test_a_bad_request_gets_json(http, path, body, status):
     response = http.post(path, content=body)
     assert (response.status_code, response.json().keys()) == (status, {"kind", "message"})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"sizes": [1]}, "do not fit"),
+        ({"content": {}}, "code"),
+        ({"metadata": {"gpuext_count": 2**40}}, "gpuext_count"),
+        ({"header": {"msg_id": "a", "msg_type": "execute_request"}}, "version"),
+        ({"header": {"msg_id": "\ud800", "msg_type": "execute_request", "version": "5.3"}}, "surrogates"),
+    ],
+)
+def test_a_request_that_the_box_would_never_answer_is_refused(change, cause):
+    header = {"msg_id": "a", "msg_type": "execute_request", "version": "5.3"}
+    head = {"kind": "request", "header": header, "metadata": {}, "content": {"code": "1"}}
+    check(encode(head))
+    with pytest.raises(ProtocolError, match=cause):
+        check(encode(head | change))
 
 
 def test_a_backslash_before_u0000_is_no_zero_byte(http):
