@@ -71,7 +71,8 @@ class _Interrupt(Struct):
 
 class _Answer(Struct):
     question: str
-    value: str
+    #: Whatever the editor sent. The relay would send one that we refused again and again.
+    value: Any
 
 
 class _PromptAnswer(Struct):
