@@ -6,6 +6,7 @@ No value names a host or a port, and a path is in the test's folder or relative 
 import asyncio
 import contextlib
 import copy
+import io
 import json
 import random
 import struct
@@ -229,6 +230,7 @@ def fuzz(root, seed, count):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    # The laptop prints its logs as it closes, which here have a line for each refusal.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         counts = fuzz(Path(scratch).resolve(), 1, int(sys.argv[1]) if sys.argv[1:] else 300)
     print("the hub:", ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())))
