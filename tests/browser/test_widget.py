@@ -47,6 +47,7 @@ def test_the_whole_trip(stocked, renter, open_tab, tmp_path):
     expect(tab.where).to_have_text("A100 40 GB · $0.55/h")
     press(widget, "Checkpoint")
     expect(widget).to_contain_text("holds 2 variables")
+    expect(widget).to_contain_text("At risknothing")
 
     tab.start(4)
     expect(widget).to_contain_text("trip · busy")

@@ -77,7 +77,7 @@ def _describe(info: SessionInfo, is_attached: bool) -> Markup:
     if info.box_id:
         after = f"after {format_duration(info.idle_seconds)} idle" if info.idle_seconds else "never"
         facts["Sleeps"] = [after if info.sleeps_in_seconds is None else f"in {format_duration(info.sleeps_in_seconds)}"]
-        facts["Sync"] = [f"not home yet: {'; '.join(info.at_risk)}" if info.at_risk else "all work is home"]
+        facts["At risk"] = ["; ".join(info.at_risk) or "nothing"]
     if info.conflicts:
         facts["Conflicts"] = [some(info.conflicts)]
     if saved := info.checkpoint:

@@ -23,8 +23,8 @@ STYLE = """<style>
 .gpuext-w .facts { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; margin: 6px 0; }
 .gpuext-w .title { font-size: var(--jp-ui-font-size2); font-weight: 600; }
 .gpuext-w meter { width: 120px; margin-right: 8px; vertical-align: middle; }
-.gpuext-w-cells { display: grid !important; min-width: 640px;
-  grid-template-columns: 2.6fr 1.3fr 1.5fr 1.3fr 1.3fr 1.6fr 2.4fr 1.6fr 1.3fr; }
+.gpuext-w-cells { display: grid !important; min-width: 790px;
+  grid-template-columns: 1.2fr 76px 78px 78px 78px 100px 1fr 88px 70px; }
 .gpuext-w-cells > * { min-width: 0; margin: 0; padding: 3px 6px; overflow: hidden; text-overflow: ellipsis;
   white-space: nowrap; text-align: left; }
 .gpuext-w-cells > :nth-child(n+2):nth-child(-n+5) { text-align: right; font-variant-numeric: tabular-nums; }
