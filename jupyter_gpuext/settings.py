@@ -53,7 +53,7 @@ OF_ALLOCATION = (
 )
 #: The table of `config.toml` that holds the `command` provider's commands.
 COMMAND_TABLE = "command"
-_LISTS = ("provider", "region", "secret", "setup", "checkpoint_exclude", "slurm_modules", "k8s_tolerations")
+_LISTS = ("gpu", "provider", "region", "secret", "setup", "checkpoint_exclude", "slurm_modules", "k8s_tolerations")
 _TABLES = ("data", "k8s_selector", "k8s_labels", "k8s_annotations")
 FOLDER_MAY_SET = (*LIMITS, *FILTERS, "gpu", "checkpoint", "checkpoint_exclude", "autoreload", "image", "setup", "data")
 #: They say who may hold the user's data.
@@ -246,10 +246,12 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def read_table(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f'{path} is not valid TOML: {error}. Write each setting like idle = "30m".') from None
+        hint = " A path with backslashes goes in single quotes." * bool(re.search(r'"[A-Za-z]:\\', text))
+        raise UsageError(f'{path} is not valid TOML: {error}. Write each setting like idle = "30m".{hint}') from None
     if str(version := table.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise UsageError(
             f"{path} says version = {quoted(version)}, and this release reads version {FORMAT_VERSION}. "

@@ -22,6 +22,10 @@ def test_defaults(settle):
     assert (settings.idle, settings.max_price, settings.budget, settings.env, warnings) == (900, 10, None, "auto", [])
 
 
+def test_gpus_may_be_a_list_as_providers_may(settle):
+    assert settle(folder='gpu = ["a100", "L40S"]')[0].gpu == "A100,L40S"
+
+
 def test_flags_beat_the_folder_which_beats_the_user(settle, tmp_path):
     user = 'version = 1\nidle = "5m"\nmax_price = 2.5\nbudget = 9\nidentity = "key"'
     settings, warnings = settle(user, 'idle = "30m"\nbudget = 3\nmax-time = "8h"', budget="20")
@@ -58,6 +62,7 @@ def test_files_as_windows_saves_them(settle, encoding):
     ("text", "expected"),
     [
         ("idle = 30m", "not valid TOML"),
+        (r'identity = "C:\Users\me\key"', "goes in single quotes"),
         ("idle = 30", "Did you mean 30m?"),
         ('idel = "30m"', "Did you mean idle?"),
         ('[gpuext]\nidle = "30m"', "section"),
