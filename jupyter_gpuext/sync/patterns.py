@@ -43,7 +43,8 @@ def parse(line: str) -> Pattern | None:
         return None
     if not (trimmed := _TRAILING_SPACES.fullmatch(line)):
         raise ValueError(line)
-    text = trimmed[1].removeprefix("!")
+    # To git, `./data` matches nothing. Here that would upload what was meant to stay home.
+    text = re.sub(r"^\./", "/", trimmed[1].removeprefix("!"))
     globs = text.removesuffix("/").split("/")
     if not any(globs):
         return None

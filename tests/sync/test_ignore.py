@@ -45,6 +45,12 @@ def test_the_same_files_are_left_out_as_by_git(repository):
         assert set(kept) == set(by_git.split("\0")[:-1]), lines
 
 
+def test_a_line_that_starts_with_a_dot_and_a_slash_means_the_top_of_the_folder():
+    rules = IgnoreRules(["./data/", "./*.bin", "!./keep.bin", "./"])
+    paths = ["data/x.csv", "src/data/x.csv", "big.bin", "keep.bin", "src/big.bin"]
+    assert [path for path in paths if rules.refusal(path, False)] == ["data/x.csv", "big.bin"]
+
+
 def test_bringing_a_folder_back_leaves_the_secrets_in_it_ignored():
     rules = IgnoreRules(["/*", "!/data/", "!.gpuext-*"])
     paths = ["data/x.csv", "data/.env", "data/.git/config", "other", ".gpuext-box"]
