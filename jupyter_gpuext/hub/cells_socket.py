@@ -11,14 +11,15 @@ from jupyter_server.base.handlers import JupyterHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from ..link import messages
-from ..link.frames import MAX_BODY_BYTES, Frame, decode, encode
+from ..link.frames import MAX_BODY_BYTES, Frame, encode
 from ..model.api import Event
 from ..model.errors import GpuextError, NotFound
+from .client_frames import check
 from .core import Hub
 from .events import waiting_caller
 from .supervisor import Supervisor
 
-_BAD_MESSAGE = 1007
+_BAD_MESSAGE, _LONGEST_REASON = 1007, 120
 
 
 class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
@@ -58,15 +59,17 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
             self._supervisor.outbox.disconnect()
 
     def on_message(self, message: str | bytes) -> None:
+        if not self.ws_connection:  # it was under way when we closed
+            return
         try:
-            frame = decode(message if isinstance(message, bytes) else b"")
+            frame = check(message)
             if frame.head["kind"] == "hello":
                 self._hello(frame)
             elif self._supervisor:
                 self._handle(self._supervisor, frame)
-        except (GpuextError, KeyError, TypeError, ValueError, AttributeError):
-            self.log.exception("A client sent an unreadable frame")
-            self.close(_BAD_MESSAGE, "unreadable frame")
+        except GpuextError as error:
+            self.log.warning("A client's frame was refused. %s", error)
+            self.close(_BAD_MESSAGE, str(error).encode("ascii", "replace").decode()[:_LONGEST_REASON])
 
     def _hello(self, frame: Frame) -> None:
         if frame.head["protocol"] != messages.PROTOCOL_VERSION:
@@ -75,7 +78,7 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
             supervisor = self._hub.named(self._name)
         except NotFound:
             return self._turn_away("The hub no longer knows this session.")
-        record, relay = supervisor.session.record, str(frame.head["relay"])
+        record, relay = supervisor.session.record, frame.head["relay"]
         if relay != record.relay:
             if relay == record.detached_relay:
                 last_cell, _ = supervisor.inbox.last_dispatch()
@@ -83,11 +86,11 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
             why = "has been taken over by another kernel" if supervisor.live or record.relay else "has ended"
             return self._turn_away(f"The session {record.name} {why}.")
         supervisor.use_environ(frame.head.get("environ"))
-        supervisor.session.take_secrets(msgspec.convert(frame.head.get("secrets", {}), dict[str, str]))
+        supervisor.session.take_secrets(frame.head.get("secrets", {}))
         self.set_nodelay(True)  # not in `open`: tornado turns it off again when the upgrade has been sent
         self._supervisor = supervisor
         self._while_open.enter_context(self._hub.events.listening(self._on_event))
-        supervisor.outbox.connect(self, msgspec.convert(frame.head["cursors"], dict[str, int]))
+        supervisor.outbox.connect(self, frame.head["cursors"])
         supervisor.outbox.send({"kind": "welcome"})
         return None
 
@@ -104,11 +107,11 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
                 if messages.is_user_cell(frame):
                     self._hub.events.repeat_prompts(supervisor.session.record.id)
             case "ack":
-                supervisor.outbox.ack(str(head["journal"]), int(head["seq"]))
+                supervisor.outbox.ack(head["journal"], head["seq"])
             case "interrupt":
-                supervisor.inbox.interrupt(str(head["id"]), str(head["token"]))
+                supervisor.inbox.interrupt(head["id"], head["token"])
             case "answer":
-                supervisor.inbox.answer(str(head["question"]), str(head["value"]))
+                supervisor.inbox.answer(head["question"], head["value"])
             case "replay":
                 supervisor.outbox.replay_spool()
             case "prompt_answer":

@@ -8,13 +8,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ..link import messages
-from ..link.frames import decode, parts_of
+from ..link.frames import Frame, decode, parts_of
 from ..model.errors import ProtocolError
-from .cells_socket import CellsSocket
 
 #: The box's kernel pads its history up to a cell's count.
 MAX_EXECUTION_COUNT = 10_000_000
-_BAD_MESSAGE, _LONGEST_REASON = 1007, 120
 
 _Seq = Annotated[int, Meta(ge=0)]
 
@@ -90,7 +88,7 @@ _SHAPES: dict[str, type[Struct]] = {
 }
 
 
-def check(message: str | bytes) -> None:
+def check(message: str | bytes) -> Frame:
     """Kinds and fields that we do not know pass, and are ignored."""
     if isinstance(message, str):
         raise ProtocolError("A message is text, and not a binary frame.")
@@ -106,16 +104,4 @@ def check(message: str | bytes) -> None:
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ProtocolError(f"{error}.") from None
     parts_of(frame)
-
-
-class CheckedSocket(CellsSocket):
-    def on_message(self, message: str | bytes) -> None:
-        if not self.ws_connection:  # it was under way when we closed
-            return
-        try:
-            check(message)
-        except ProtocolError as error:
-            self.log.warning("A client sent an unreadable frame. %s", error)
-            self.close(_BAD_MESSAGE, str(error).encode("ascii", "replace").decode()[:_LONGEST_REASON])
-        else:
-            super().on_message(message)
+    return frame

@@ -18,7 +18,7 @@ from tornado.iostream import StreamClosedError
 from ..model import api
 from ..model.errors import GpuextError, UsageError
 from . import openapi
-from .client_frames import CheckedSocket
+from .cells_socket import CellsSocket
 from .core import Hub
 from .events import Caller, current_caller
 from .routes import ROUTES, Call, Route
@@ -179,7 +179,7 @@ def handlers(hub: Hub) -> list[tuple[str, type[web.RequestHandler], dict[str, An
     table: list[tuple[str, type[web.RequestHandler], dict[str, Any]]] = [
         ("/events", EventsHandler, {}),
         ("/openapi.json", OpenApiHandler, {}),
-        ("/sessions/{session}/cells", CheckedSocket, {}),
+        ("/sessions/{session}/cells", CellsSocket, {}),
     ]
     for path in dict.fromkeys(route.path for route in ROUTES):
         table.append((path, RouteHandler, {"routes": [route for route in ROUTES if route.path == path]}))
