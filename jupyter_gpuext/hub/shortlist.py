@@ -157,8 +157,9 @@ class Shortlist:
         """Why the first offer is first."""
         assert self._survey
         order = "the cheapest" if self._access.settings.sort == "price" else "the most TFLOPS per dollar"
-        fitting = counted(len(narrow(self._survey.rentable, self._filters.rules())), "fitting offer")
-        text = f"It is {order} of {fitting} at {', '.join(sorted(self._survey.with_key))}"
+        fitting = len(narrow(self._survey.rentable, self._filters.rules()))
+        rank = "the only fitting offer" if fitting == 1 else f"{order} of {counted(fitting, 'fitting offer')}"
+        text = f"It is {rank} at {', '.join(sorted(self._survey.with_key))}"
         text += "." if self.cap is None else f", up to {format_price(self.cap)} USD an hour."
         if volume := self._survey.volume:
             text += f" The volume {volume} keeps it to {volume.zone or volume.region}."

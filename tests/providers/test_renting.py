@@ -33,6 +33,7 @@ def test_the_cheapest_offer_is_gone_and_the_next_one_runs_the_cells(clouds, rent
 
     plan = kernel.run("%gpu attach A100 --spot --dry-run").stdout
     assert "0.33 USD an hour" in plan and "cheapest of 5 fitting offers" in plan and vast.count("create") == 0
+    assert "the only fitting offer" in kernel.run("%gpu attach A10 --spot --dry-run").stdout
     attached = kernel.run("%gpu attach A100 --spot")
     assert "no longer has it" in attached.stderr and "laptop goes away" in attached.stderr
     assert "NVIDIA A100" in attached.stdout and "0.55 USD an hour spot" in attached.stdout
