@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..model.errors import GpuextError
+from ..model.errors import NotFound
 from ..model.text import quoted, suggestion
 
 #: History, and the helpers that editors inject.
@@ -32,9 +32,7 @@ def user_variables(shell: Any, names: Sequence[str] | None = None) -> dict[str, 
         return found
     for name in names:
         if name not in found:
-            raise GpuextError(
-                f"There is no variable {quoted(name)} to copy.{suggestion(name, found)} Nothing was copied."
-            )
+            raise NotFound(f"There is no variable {quoted(name)} to copy.{suggestion(name, found)} Nothing was copied.")
     return {name: found[name] for name in names}
 
 

@@ -152,9 +152,8 @@ class Fuzzer:
         assert reply.headers.get("Content-Type") == "application/json", told
         if reply.is_error:
             error = msgspec.json.decode(reply.content, type=api.ErrorInfo)
-            is_the_boxs = error.message.startswith("There is no variable")  # passed on as its kernel raised it
             is_a_providers = reply.status_code == 502 and error.kind in OF_PROVIDERS
-            assert reply.is_client_error or is_the_boxs or is_a_providers, told
+            assert reply.is_client_error or is_a_providers, told
             assert len(error.message) > 20, told
         self.counts["requests refused" if reply.is_error else "requests taken"] += 1
         self._check_log(request)
