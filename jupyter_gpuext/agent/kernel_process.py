@@ -125,7 +125,10 @@ class KernelProcess:
         self._side.write(encode(*request))
         await self._changes.until(lambda: self._side_replies or self.cause)
         if not self._side_replies:
-            raise KernelDied(f"The kernel on the box died while it copied variables: {self.cause}.")
+            raise KernelDied(
+                f"The kernel on the box died while it copied variables: {self.cause}. "
+                "Try again: a new kernel starts from the last checkpoint."
+            )
         reply = self._side_replies.pop()
         if "error" in reply.head:
             raise error_from(reply.head["error"], reply.head["message"])
