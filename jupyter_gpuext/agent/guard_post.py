@@ -42,7 +42,7 @@ class GuardPost:
         self._used_at: float | None = None
         self._guard_heard_at = time.monotonic()
         self._problem: str | None = None
-        self._has_guard = False
+        self._has_guard = self._has_heard_guard = False
 
     async def start(self, *, has_guard: bool, ends_itself: bool) -> None:
         self._has_guard = has_guard
@@ -63,6 +63,7 @@ class GuardPost:
             "active_s_ago": _age(activity.active_at),
             "working": activity.is_going_on,
             "asking": activity.is_asking,
+            "knows_guard": self._has_heard_guard or is_silent,
         }
         return Frame({**doing, "safe": await self._work.work_is_safe(), "problem": problem})
 
@@ -85,6 +86,7 @@ class GuardPost:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             question = json.loads(await reader.readline())
             self._guard_heard_at, self._problem = time.monotonic(), question.get("problem", self._problem)
+            self._has_heard_guard |= "problem" in question
             if reason := question.get("wind_down"):
                 await self.wind_down(reason)
             writer.write(json.dumps(asdict(await self.sighting())).encode() + b"\n")

@@ -50,6 +50,8 @@ class _Reply:
     asking: bool
     safe: bool
     problem: str | None
+    #: An agent that has just started has not heard from the guard, so that it names no problem means nothing.
+    knows_guard: bool = True
 
 
 def terms_of(session: Session, *, gave_up: bool = False) -> Terms:
@@ -190,7 +192,7 @@ class Guarding:
         if not (self._can.rents or self._can.is_queued) or box.state is not BoxState.RUNNING:
             return
         problem = box.unguarded
-        if box.guard_ways:
+        if box.guard_ways and reply.knows_guard:
             _note_problem(session, box, reply.problem)
         timer = self._expires_at if self._can.expiry == "destroy" and self._expires_at != math.inf else None
         # Its guard is about to hear that all is home, and has no other reason to end it.

@@ -108,6 +108,25 @@ def test_a_guard_whose_key_does_not_work_is_loud_and_so_is_a_failed_release(clou
     until(lambda: not vast.live() and not renter.session().unreleased)
 
 
+def test_an_agent_that_has_not_heard_from_the_guard_does_not_call_the_box_guarded(clouds, renter):
+    vast = clouds["vast"]
+    vast.stock(Stock("H100", "2.00"))
+    vast.key_holder = lambda request: None
+    kernel = renter.attached("H100")
+    box = vast.live()[0].box
+    (guard,) = until(lambda: box.processes("jupyter_gpuext.agent.guard watch armed"))
+    (agent,) = box.processes("jupyter_gpuext.agent serve")
+    guard.suspend()
+    try:
+        agent.kill()
+        until(lambda: set(box.processes("jupyter_gpuext.agent serve")) - {agent})
+        kernel.run("pass")
+        renter.cli("set", "--idle", "20m")  # which exchanges the terms at once
+        assert renter.json("status")[0]["guard"]["state"] == "unguarded"
+    finally:
+        guard.resume()
+
+
 def test_sleep_keeps_the_disk_for_a_time_and_a_wake_takes_it_or_goes_elsewhere(clouds, renter, tmp_path):
     vast = clouds["vast"]
     first = vast.stock(Stock("H100", "2.00", disk_price="0.72"))
