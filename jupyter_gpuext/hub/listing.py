@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..model.api import OfferInfo, OfferList, OffersRequest
 from ..model.errors import GpuextError, NotFound, Unreachable, UsageError
-from ..model.filters import Filters, passing, why_none
+from ..model.filters import Filters, passing, passing_on, why_none
 from ..model.offers import HYPERSCALERS, Offer, hyperscaler_prices, rank, saving
 from ..model.targets import parse_target
 from ..model.text import printable, some
@@ -33,7 +33,7 @@ async def list_offers(market: Market, access: Access, request: OffersRequest, co
     asked = (*settings.provider, *HYPERSCALERS) if settings.provider and hours else settings.provider
     survey = await market.survey(wish, access, asked)
     rules = filters.rules()
-    shelves = (passing(shelf, rules) for shelf in survey.shelves)
+    shelves = (passing_on(shelf, rules) for shelf in survey.shelves)
     if not (best := rank(passing(survey.loose, rules), settings.sort, MAX_LISTED + 1, hours, shelves)):
         raise await nothing_fits(market, wish, access, filters, survey)
     against = hyperscaler_prices([*survey.loose, *(shelf[0] for shelf in survey.shelves)]) if hours else {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
-from .offers import Offer
+from .offers import Offer, Shelf
 from .units import format_price
 
 _EUROPE = "AT BE BG CH CY CZ DE DK EE ES FI FR GB GR HR HU IE IS IT LT LU LV MT NL NO PL PT RO SE SI SK".lower()
@@ -40,6 +40,8 @@ class Rule(NamedTuple):
     name: str
     remedy: str
     passes: Callable[[Offer], bool]
+    #: It says the same of every offer on a shelf.
+    is_of_shelf: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,29 @@ class Filters:
             ),
             (f.disk, f"--disk {f.disk:g}", lower, lambda o: o.max_disk_gb is None or o.max_disk_gb >= f.disk),
             (f.min_cuda, f"--min-cuda {f.min_cuda:g}", lower, lambda o: o.cuda is None or o.cuda >= f.min_cuda),
+        ]
+        of_shelf = [
             (not f.spot, "on-demand only", "Add --spot", lambda o: not o.spot),
             (f.count, f"the GPU count of {f.count}", "Give another, as in A100:8", lambda o: o.gpu_count == f.count),
         ]
-        return [Rule(name, remedy, passes) for in_force, name, remedy, passes in candidates if in_force]
+        return [
+            Rule(name, remedy, passes, is_of_shelf=group is of_shelf)
+            for group in (candidates, of_shelf)
+            for in_force, name, remedy, passes in group
+            if in_force
+        ]
 
 
 def passing(offers: Iterable[Offer], rules: Sequence[Rule]) -> Iterator[Offer]:
     for rule in rules:
         offers = filter(rule.passes, offers)
     return iter(offers)
+
+
+def passing_on(shelf: Shelf, rules: Sequence[Rule]) -> Iterator[Offer]:
+    if not all(rule.passes(first) for first in shelf[:1] for rule in rules if rule.is_of_shelf):
+        return iter(())
+    return passing(shelf, [rule for rule in rules if not rule.is_of_shelf])
 
 
 def narrow(offers: Iterable[Offer], rules: Sequence[Rule]) -> list[Offer]:
