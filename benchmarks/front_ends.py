@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import re
+import statistics
 import sys
 from dataclasses import asdict
 from decimal import Decimal
@@ -78,7 +79,7 @@ def page_weight():
     yield Result(what, f"{ours:.0f} kB", f"{peer:.0f} kB", f"{ours:.0f} kB", "under 300 kB", ours / 300)
 
 
-def vscode():
+def _activation_times():
     with new_laptop() as laptop, chromium() as browser:
         window = code_server.Window(browser, code_server.start(laptop))
         window.command("Developer: Show Running Extensions")
@@ -86,6 +87,11 @@ def vscode():
         times = (rows.filter(has_text=name).inner_text() for name in ("GPU Sessions", "Merge Conflict"))
         ours, peer = (int(re.search(r"Activation: (\d+)", text)[1]) / 1000 for text in times)
         assert not laptop.hubs() and not laptop.home.state.exists(), "something was started"
+    return ours, peer
+
+
+def vscode():
+    ours, peer = map(statistics.median, zip(*(_activation_times() for _ in range(5)), strict=True))
     yield within(
         "VS Code: load and activate, with no process started (peer: the built-in Merge Conflict)", ours, peer, 0.1
     )

@@ -5,7 +5,8 @@ import importlib
 GROUPS = {
     "cells": ["cells.latency", "cells.output"],
     "footprint": ["footprint.attach", "footprint.kernel_start", "footprint.idle_hub", "footprint.flood"],
-    "offers": ["offers.providers", "offers.catalog", "environment.first_cell"],
+    "offers": ["offers.providers", "offers.catalog"],
+    "environment": ["environment.first_cell"],
     "sessions": ["sessions.sessions"],
     "front_ends": ["front_ends.page_weight", "front_ends.offer_lists", "front_ends.vscode"],
     "clusters": ["clusters.slurm_job", "clusters.pod"],
