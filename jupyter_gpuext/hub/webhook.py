@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
-import httpx
-
 from ..model.errors import GpuextError
 from ..providers.endpoints import Offline
-from ..providers.http import send
+from ..providers.http import BadUrl, send
 
 RETRY_DELAYS_S = (2, 15, 60)
 
@@ -26,7 +24,7 @@ async def post(url: str, environ: Mapping[str, str], news: Mapping[str, str]) ->
             status = (await send("POST", url, environ, title="the webhook", json=body)).status
         except Offline as error:
             return str(error)
-        except (httpx.InvalidURL, UnicodeError):
+        except (BadUrl, UnicodeError):
             return "Its host is not a valid name or address. Correct it."
         except GpuextError as error:
             trouble = str(error)

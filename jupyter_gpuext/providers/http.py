@@ -35,6 +35,10 @@ class Missing(ProviderError):
     """What the request names does not exist."""
 
 
+class BadUrl(Transient):
+    """No request can be made of it."""
+
+
 @dataclass(frozen=True)
 class Reply:
     #: What it answers: the method and the path.
@@ -88,7 +92,7 @@ async def send(method: str, url: str, environ: Mapping[str, str], *, title: str,
         reason = "its certificate is not trusted" if "CERTIFICATE" in str(error) else "no connection"
         raise Transient(f"Cannot reach {title}: {reason}. Check your network, then try again.") from None
     except httpx.InvalidURL:  # by a cursor or a name from an earlier reply
-        raise Transient(f"{title} sent a reply that we cannot read. Try again later.") from None
+        raise BadUrl(f"{title} sent a reply that we cannot read. Try again later.") from None
     except (httpx.HTTPError, asyncio.TimeoutError):
         raise UnknownOutcome(f"{title} did not answer. Try again.") from None
 
