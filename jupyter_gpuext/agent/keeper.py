@@ -21,10 +21,9 @@ from .cells import Cells
 from .kernel_process import KernelDied, KernelProcess
 from .layout import Layout
 from .shelf import Shelf
+from .stall import CHEAP_S
 
-#: A checkpoint that took less than this follows every cell at once, even in a Run All.
-CHEAP_S = 0.025
-#: The longest that a cell waits for a checkpoint before that is abandoned.
+#: The longest that a cell waits for a checkpoint that is not cheap, before that is abandoned.
 GRACE_S = 0.25
 #: Dearer checkpoints hold up a Run All for at most one part in this many.
 PACE = 20

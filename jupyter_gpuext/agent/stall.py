@@ -12,6 +12,8 @@ from ..checkpoint.errors import Abandoned, NotSaved
 
 #: A variable that yields no bytes for this long is skipped.
 STALL_S = 60.0
+#: The CPU time up to which a checkpoint counts as cheap.
+CHEAP_S = 0.025
 _CHECK_S = 1.0
 
 
@@ -22,19 +24,21 @@ def breaking_stalls(should_abandon: Callable[[], bool], *, interruptible: bool =
     A save in the middle of a cell is `interruptible`: the user's interrupt must still end the cell.
     """
     progress_at, over = time.monotonic(), threading.Event()
-    saver = threading.get_ident()
+    saver, cheap_until = threading.get_ident(), time.process_time() + CHEAP_S
 
     def check() -> bool:
         nonlocal progress_at
         progress_at = time.monotonic()
-        return should_abandon()
+        # A cheap save is late only because the machine is busy, so it gets until the watcher's next look.
+        return time.process_time() > cheap_until and should_abandon()
 
     def is_stalled() -> bool:
         return time.monotonic() - progress_at > STALL_S
 
     def on_signal(*_: object) -> None:
-        stalled = is_stalled()
-        if not over.is_set() and check():
+        nonlocal progress_at
+        stalled, progress_at = is_stalled(), time.monotonic()
+        if not over.is_set() and should_abandon():
             raise Abandoned
         if not over.is_set() and stalled:
             raise NotSaved(f"saving it made no progress for {STALL_S:.0f} s")
