@@ -1,3 +1,12 @@
-from jupyter_gpuext.cli.main import main
+from .system import skip_slow_imports
 
-raise SystemExit(main())
+
+def main() -> int:
+    skip_slow_imports()
+    from .cli.main import main as run
+
+    return run()
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -255,9 +255,10 @@ def spawn_detached(argv: Sequence[str], *, cwd: Path, log: Path, environ: Mappin
     return int(intermediate.stdout)
 
 
-def skip_slow_import() -> None:
-    """For processes of our own: jsonschema would spend a second on the grammar of a format that we never check."""
-    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
+def skip_slow_imports() -> None:
+    """For processes of our own: jsonschema's grammar of a format that we never check, and httpx's command line."""
+    for optional in ("rfc3987_syntax", "httpx._main"):
+        sys.modules[optional] = None  # type: ignore[assignment]
 
 
 def interrupt_when_told_to_end() -> None:

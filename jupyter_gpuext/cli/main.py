@@ -13,7 +13,7 @@ from ..environment.laptop import describe, provider_environ
 from ..model import api
 from ..model.errors import GpuextError
 from ..model.text import printable, some
-from ..system import interrupt_when_told_to_end, skip_slow_import, write_any_text
+from ..system import interrupt_when_told_to_end, write_any_text
 from . import grammar
 from .shell import shell
 from .terminal import Terminal
@@ -26,7 +26,6 @@ class TerminalVerbs(Verbs):
     """`run` and `doctor` import much that the other verbs should not wait for."""
 
     def run(self, args: Namespace) -> Report:
-        skip_slow_import()
         from .run import run
 
         return run(self, args)

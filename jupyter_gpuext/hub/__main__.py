@@ -13,7 +13,7 @@ import filelock
 
 from ..home import Home
 from ..model.errors import GpuextError
-from ..system import skip_slow_import
+from ..system import skip_slow_imports
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     home.hub_file.unlink(missing_ok=True)
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     warnings.filterwarnings("ignore", module="asyncssh")
-    skip_slow_import()
+    skip_slow_imports()
     from .app import run_hub
 
     async def run() -> None:
