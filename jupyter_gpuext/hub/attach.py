@@ -24,8 +24,8 @@ from .events import waiting_caller
 from .fleet import Fleet
 from .folder import check_folder, large_upload
 from .folder_script import confirm_folder_script
-from .ledger import BoxRecord, SessionRecord, Setup
 from .listing import offer_info
+from .records import BoxRecord, SessionRecord, Setup
 from .shortlist import Shortlist
 from .supervisor import Supervisor
 

@@ -19,8 +19,8 @@ from .actions import confirm_interrupt, destroy_stopped_boxes, dismiss_client
 from .away import allocation_line
 from .core import Hub
 from .guarding import tell_limits
-from .ledger import BoxRecord, SessionRecord, Setup
 from .packages import additions_file
+from .records import BoxRecord, SessionRecord, Setup
 from .shortlist import Shortlist
 from .status import session_info
 from .supervisor import Supervisor

@@ -6,7 +6,7 @@ from ..model.capabilities import Capabilities
 from ..model.offers import Offer
 from ..model.units import format_duration
 from ..settings import Settings
-from .ledger import BoxRecord
+from .records import BoxRecord
 
 
 def away_line(offer: Offer, can: Capabilities, settings: Settings, *, can_end_itself: bool) -> str:

@@ -23,9 +23,10 @@ from .fleet import Fleet
 from .gateway import Gateway
 from .laptop_settings import LaptopSettings
 from .last_seen import LastSeen
-from .ledger import Ledger, SessionRecord, Setup
+from .ledger import Ledger
 from .market import Market
 from .reconcile import Reconciler
+from .records import SessionRecord, Setup
 from .session import Session
 from .supervisor import Supervisor
 

@@ -13,7 +13,7 @@ from ..model.states import AWAKE, BoxState, State
 from ..providers.cloud import NeverListed
 from .events import waiting_caller
 from .fleet import Fleet
-from .ledger import UNSEEN_WORK, BoxRecord
+from .records import UNSEEN_WORK, BoxRecord
 from .session import Session
 
 #: A host of the user's own costs nothing, and may lock an account that knocks too often.

@@ -32,7 +32,8 @@ from ..providers.keys import KeyStore
 from ..providers.registry import Providers
 from ..settings import Settings
 from .environs import Environs
-from .ledger import BoxRecord, Ledger, Setup
+from .ledger import Ledger
+from .records import BoxRecord, Setup
 from .volumes import Pins
 
 #: How long a release waits for what was made for the box to go too, and how long that is tried after it.

@@ -22,7 +22,7 @@ from ..sync.trash import Trash
 from ..sync.tree import Tree
 from ..system import private_dir
 from .agent_link import AgentLink
-from .ledger import BoxRecord
+from .records import BoxRecord
 from .session import Session
 
 CONSENT_BYTES = 2_000_000_000

@@ -11,7 +11,7 @@ from ..model.text import printable
 from ..settings import FOLDER_FILE, read_file
 from ..system import private_dir
 from .events import Reporter
-from .ledger import Setup
+from .records import Setup
 
 
 async def confirm_folder_script(setup: Setup, home: Home, report: Reporter) -> None:

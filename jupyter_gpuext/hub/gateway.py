@@ -21,7 +21,7 @@ from ..model.errors import GpuextError, Refused
 from ..model.states import State
 from ..system import module_command, private_dir, quote_command, write_atomically
 from .conduit import STDERR, Conduit
-from .ledger import SessionRecord
+from .records import SessionRecord
 from .supervisor import Supervisor
 
 MAX_WAITING_WRITES = 16

@@ -22,7 +22,7 @@ from .agent_link import AgentLink
 from .disposal import Disposal
 from .fleet import Fleet
 from .folder import sync_state
-from .ledger import UNSEEN_WORK, BoxRecord
+from .records import UNSEEN_WORK, BoxRecord
 from .session import Session
 from .worker import Worker
 

@@ -23,9 +23,9 @@ from ..model.text import last_lines
 from ..providers import first_stage
 from ..providers.http import Missing
 from .fleet import Fleet
-from .ledger import BoxRecord, EndsBy
 from .limits import soonest_s
 from .live_box import LiveBox
+from .records import BoxRecord, EndsBy
 from .session import Session
 from .worker import Worker
 

@@ -22,7 +22,7 @@ from .disposal import Disposal
 from .fleet import Fleet
 from .group import collect_stopped_workers
 from .laptop_settings import LaptopSettings
-from .ledger import BoxRecord
+from .records import BoxRecord
 from .session import Session
 from .shortlist import Shortlist
 from .workshop import Workshop

@@ -8,7 +8,8 @@ from decimal import Decimal
 
 from ..model.units import format_duration
 from ..settings import Settings
-from .ledger import Ledger, SessionRecord
+from .ledger import Ledger
+from .records import SessionRecord
 
 WARN_AT = 0.8
 

@@ -28,11 +28,11 @@ from .chores import LONGEST_REST_S, VOUCH_AFTER_S, Alarm, keep_doing
 from .ferry import Ferry
 from .fleet import Fleet
 from .group import Group
-from .ledger import BoxRecord
 from .live_folder import FolderSlot, LiveFolder
 from .meter import Meter
 from .outfit import Outfit, timing
 from .packages import Packages
+from .records import BoxRecord
 from .refill import Refill
 from .session import Session
 from .workshop import Workshop

@@ -16,7 +16,7 @@ from ..sync.reasons import BEING_WRITTEN, DELETION_PAUSED, PASSING
 from .agent_link import AgentLink
 from .chores import Alarm, keep_doing
 from .folder import open_sync
-from .ledger import BoxRecord
+from .records import BoxRecord
 from .session import Session
 
 

@@ -20,7 +20,7 @@ from ..model.errors import newer_format
 from ..model.text import slug, with_reasons
 from ..sync.ignore import IgnoreFile
 from ..system import write_atomically
-from .ledger import BoxRecord
+from .records import BoxRecord
 from .session import Session
 
 

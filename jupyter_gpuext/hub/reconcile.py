@@ -19,7 +19,8 @@ from ..providers.base import Access, Instance, Provider
 from ..providers.endpoints import Offline, variable
 from ..settings import Settings
 from .fleet import Fleet
-from .ledger import BoxRecord, Ledger, Setup
+from .ledger import Ledger
+from .records import BoxRecord, Setup
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)

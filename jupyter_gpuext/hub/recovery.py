@@ -24,10 +24,10 @@ from .fleet import Fleet
 from .guarding import was_due_to_end
 from .inbox import REPLAY, Inbox
 from .launch import Launch
-from .ledger import UNSEEN_WORK, BoxRecord, Setup
 from .live_box import LiveBox
 from .outbox import Outbox
 from .outdone import DETACHED_RUN, NEXT_CELL, Outdone
+from .records import UNSEEN_WORK, BoxRecord, Setup
 from .session import Session
 
 #: From this many preemptions in an hour on, the next box waits, twice as long each time, and is on-demand if it can be.

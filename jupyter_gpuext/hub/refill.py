@@ -14,7 +14,7 @@ from ..model.errors import Damaged, NotFound
 from ..model.text import with_reasons
 from .agent_link import AgentLink
 from .ferry import Ferry
-from .ledger import BoxRecord
+from .records import BoxRecord
 from .session import Session
 
 

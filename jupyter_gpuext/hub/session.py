@@ -14,8 +14,9 @@ from ..model.targets import parse_target
 from ..settings import Settings
 from .events import Events, Reporter
 from .laptop_settings import LaptopSettings
-from .ledger import Ledger, SessionRecord, Setup
+from .ledger import Ledger
 from .limits import Limit, monthly_limit, session_limits
+from .records import SessionRecord, Setup
 from .vault import Vault
 
 

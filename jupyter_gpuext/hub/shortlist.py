@@ -29,9 +29,9 @@ from .away import away_line, opt_in
 from .events import Reporter
 from .fleet import Fleet
 from .group_filters import for_group
-from .ledger import Setup
 from .listing import nothing_fits
 from .market import Market, Survey
+from .records import Setup
 
 #: A wake may cost this much of the session's first price, unless --max-price was given.
 WAKE_FACTOR = Decimal("1.25")

@@ -8,8 +8,8 @@ from ..model.api import Forward, GuardInfo, SessionInfo, StoppedBox
 from ..model.states import BoxState
 from ..model.targets import parse_target
 from ..model.text import printable
-from .ledger import BoxRecord
 from .listing import offer_info
+from .records import BoxRecord
 from .shortlist import wake_cap
 from .supervisor import Supervisor
 

@@ -20,13 +20,13 @@ from .fleet import Fleet
 from .idle import TICK_S, sleep_when_due
 from .inbox import Inbox
 from .launch import Launch
-from .ledger import BoxRecord
 from .live_box import LiveBox
 from .market import Market
 from .outbox import Outbox
 from .outdone import Outdone
 from .outfit import timing
 from .ports import Ports
+from .records import BoxRecord
 from .recovery import LOST_STARTS, Recovery, may_resume
 from .session import Session
 from .shortlist import Shortlist

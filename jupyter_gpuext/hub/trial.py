@@ -18,8 +18,8 @@ from ..settings import Settings, resolve
 from . import health
 from .core import Hub
 from .events import Reporter, waiting_caller
-from .ledger import BoxRecord, Setup
 from .login import cloud
+from .records import BoxRecord, Setup
 from .shortlist import Shortlist
 from .supervisor import Supervisor
 

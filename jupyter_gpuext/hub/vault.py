@@ -20,7 +20,8 @@ from ..model.stores import BucketAddress, parse_store
 from ..model.text import printable
 from ..model.units import parse_timestamp, timestamp
 from .buckets import Bucket, Buckets
-from .ledger import Ledger, SessionRecord
+from .ledger import Ledger
+from .records import SessionRecord
 
 #: Of automatic checkpoints, and again of pinned ones.
 KEPT = 20

@@ -19,10 +19,10 @@ from ..sync.index import Effort
 from .agent_link import About, AgentLink
 from .chores import LONGEST_REST_S, VOUCH_AFTER_S, Alarm, keep_doing
 from .fleet import Fleet
-from .ledger import BoxRecord
 from .live_folder import FolderSlot, LiveFolder
 from .outfit import Outfit
 from .packages import Packages
+from .records import BoxRecord
 from .session import Session
 
 

@@ -14,9 +14,9 @@ from ..model.errors import GpuextError
 from ..model.secrets import NAMES_VARIABLE
 from ..model.text import last_lines
 from .fleet import Fleet, again_if_dropped
-from .ledger import BoxRecord
 from .output_tail import OutputTail
 from .packages import Packages
+from .records import BoxRecord
 from .session import Session
 
 

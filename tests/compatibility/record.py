@@ -13,7 +13,8 @@ from unittest import mock
 
 from jupyter_gpuext import __version__
 from jupyter_gpuext.checkpoint.store import Store
-from jupyter_gpuext.hub.ledger import BoxRecord, Ledger, SessionRecord, Setup
+from jupyter_gpuext.hub.ledger import Ledger
+from jupyter_gpuext.hub.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.hub.vault import describe
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.capabilities import Capabilities

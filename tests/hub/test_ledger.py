@@ -10,7 +10,7 @@ import pytest
 from jupyter_gpuext.home import Home
 from jupyter_gpuext.hub import app
 from jupyter_gpuext.hub.core import Hub
-from jupyter_gpuext.hub.ledger import BoxRecord, Setup
+from jupyter_gpuext.hub.records import BoxRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.offers import Offer
 from jupyter_gpuext.model.states import BoxState, State, Trigger

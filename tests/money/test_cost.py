@@ -9,8 +9,9 @@ import pytest
 
 from jupyter_gpuext.cli.cost_table import cost_csv, cost_text
 from jupyter_gpuext.hub.cost import cost_report
-from jupyter_gpuext.hub.ledger import BoxRecord, Ledger, SessionRecord, Setup
+from jupyter_gpuext.hub.ledger import Ledger
 from jupyter_gpuext.hub.limits import monthly_limit
+from jupyter_gpuext.hub.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.capabilities import Capabilities
 from jupyter_gpuext.model.offers import Offer, Volume

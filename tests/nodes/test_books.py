@@ -1,6 +1,7 @@
 from decimal import Decimal
 
-from jupyter_gpuext.hub.ledger import BoxRecord, Ledger, SessionRecord, Setup
+from jupyter_gpuext.hub.ledger import Ledger
+from jupyter_gpuext.hub.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.offers import Offer
 from jupyter_gpuext.model.states import BoxState
