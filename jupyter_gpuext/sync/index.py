@@ -72,10 +72,12 @@ class Index:
         self.put_off: dict[str, float] = {}
         self.needs_scan = True
         self._effort, self._allowance = Effort.GLANCE, 0
+        self._ignored_at_last_scan = 0
 
     @property
     def is_small(self) -> bool:
-        return len(self.entries) <= SMALL_TREE
+        """Whether a scan is cheap. It also meets each ignored name, such as a data set's under `*.jpg`."""
+        return len(self.entries) + self._ignored_at_last_scan <= SMALL_TREE
 
     @property
     def is_quiet(self) -> bool:
@@ -155,7 +157,7 @@ class Index:
         return set(os.listdir(f"{self.root}/{folder}"))
 
     def _scan(self, top: str) -> None:
-        pending, count = [top], 0
+        pending, count, ignored = [top], 0, 0
         while pending:
             folder = pending.pop()
             self.watcher.watch(folder)
@@ -175,6 +177,7 @@ class Index:
             paths = {
                 sys.intern(path): is_dir for name, is_dir in items.items() if not ignores(path := prefix + name, is_dir)
             }
+            ignored += len(items) - len(paths)
             if (count := count + len(paths)) > MAX_PATHS:
                 raise too_many_paths(self.root)
             for gone in self.children[folder].difference(paths):
@@ -187,6 +190,8 @@ class Index:
                     self._look_at(path, os.lstat(f"{self.root}/{path}"))
                 except OSError as error:
                     self._failed(path, error)
+        if not top:
+            self._ignored_at_last_scan = ignored
 
     def _look_at(self, path: str, info: os.stat_result) -> None:
         if not stat.S_ISREG(info.st_mode):

@@ -14,17 +14,19 @@ from .stamps import hash_file, stamp_of, unsettled_for_s
 def missed_changes(index: Index, given_up: Callable[[], bool] = bool) -> Iterator[str]:
     """A write through another hard link or from another machine sends no event."""
     for folder, known in index.children.copy().items():
-        if given_up():
-            return
         prefix, unseen = f"{folder}/" if folder else "", known.copy()
         with contextlib.suppress(OSError), os.scandir(f"{index.root}/{folder}") as listing:
             for item in listing:
+                if given_up():
+                    return
                 path, is_dir = prefix + item.name, item.is_dir(follow_symlinks=False)
                 if path not in unseen:
                     if not index.rules.ignores(path, is_dir):
                         yield path
                 elif path in index.children if is_dir else index.stamps.get(path) == stamp_of(os.lstat(item.path)):
                     unseen.remove(path)
+        if given_up():
+            return
         yield from unseen
 
 

@@ -30,6 +30,8 @@ from .watch import Watcher
 log = logging.getLogger(__name__)
 
 MANY_FILES = 200
+#: How long a look may hold up the event loop, before it is left to a thread.
+AT_ONCE_S = 0.005
 
 
 def best_watcher() -> type[Watcher]:
@@ -78,7 +80,11 @@ class Tree:
             index = self.index
             if not index.is_quiet or self._identify() != self._identity:
                 return False
-            return not index.is_small or not any(patrol.missed_changes(index))
+            if not index.is_small:
+                return True
+            deadline = time.monotonic() + AT_ONCE_S
+            missed = any(patrol.missed_changes(index, lambda: time.monotonic() > deadline))
+            return not missed and time.monotonic() <= deadline
         except OSError:
             return False
         finally:

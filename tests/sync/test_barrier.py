@@ -118,6 +118,31 @@ def test_a_small_folder_shows_a_cell_even_the_writes_that_send_no_event(pair, mo
     assert files(pair.box) == {"anchor": "through another link"}
 
 
+def test_a_small_folder_with_many_ignored_files_is_not_searched_at_each_cell(pair, monkeypatch):
+    monkeypatch.setattr(index, "SMALL_TREE", 200)
+    write(pair.laptop / ".gpuignore", "*.jpg")
+    pair.flush(Effort.BARRIER)
+    for number in range(300):
+        write(pair.laptop / "images" / f"{number}.jpg", "")
+    pair.flush(Effort.BARRIER)
+    assert not pair.local.tree.index.is_small and pair.remote.tree.index.is_small
+    write(pair.laptop / "anchor", "edited")
+    pair.before_cell()
+    assert files(pair.box)["anchor"] == "edited"
+
+
+def test_a_look_that_takes_long_leaves_the_event_loop_and_still_finds_the_change(pair, monkeypatch):
+    monkeypatch.setattr(index, "SMALL_TREE", 200)
+    monkeypatch.setattr(tree, "AT_ONCE_S", -1)
+    os.link(pair.laptop / "anchor", pair.root / "elsewhere")
+    pair.until(lambda: not stamps.unsettled_for_s(os.stat(pair.root / "elsewhere")))
+    pair.flush(Effort.BARRIER)
+    assert not pair.local.tree.is_current()
+    write(pair.root / "elsewhere", "through another link")
+    pair.before_cell()
+    assert files(pair.box) == {"anchor": "through another link"}
+
+
 def test_a_write_through_a_memory_map(pair):
     pair.flush()
     with open(pair.box / "anchor", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
