@@ -67,8 +67,17 @@ def hash_file(path: str, size: int, given_up: Callable[[], bool] = bool) -> str:
     return digest_of(data)
 
 
+def _threaded_digest() -> blake3:
+    try:
+        return blake3(max_threads=HASH_THREADS)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # Rust's panic, where no thread can be started, has no class that we could name
+        return blake3()
+
+
 def hash_prefixes(path: str, ends: Sequence[int], given_up: Callable[[], bool] = bool) -> Iterator[str]:
-    digest = blake3(max_threads=HASH_THREADS if ends[-1] > THREADS_FROM_BYTES else 1)
+    digest = _threaded_digest() if ends[-1] > THREADS_FROM_BYTES else blake3()
     position, buffer = 0, memoryview(bytearray(READ_BYTES))
     with open(os.open(path, SAFE_READ), "rb", buffering=0) as file:
         for end in ends:

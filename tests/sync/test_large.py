@@ -5,12 +5,14 @@ import errno
 import os
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from jupyter_gpuext.link import window
 from jupyter_gpuext.link.peer import LinkLost
-from jupyter_gpuext.sync import index, patrol, reasons, staging
+from jupyter_gpuext.sync import index, patrol, reasons, staging, stamps
 from jupyter_gpuext.sync.engine import IN_BETWEEN
 from jupyter_gpuext.sync.entry import BARRIER_BYTES
 from jupyter_gpuext.sync.index import Effort
@@ -290,3 +292,11 @@ def test_a_large_file_in_place_of_a_folder_waits_until_that_is_emptied(pair):
             pair.run(chore.work())
     pair.flush()
     assert not pair.conflicts and (pair.laptop / "model").read_bytes() == NOISE[:MB]
+
+
+def test_a_large_file_is_hashed_where_no_thread_can_be_started(tmp_path):
+    write(tmp_path / "large", NOISE)
+    code = f"from jupyter_gpuext.sync.stamps import hash_file; print(hash_file('large', {len(NOISE)}))"
+    no_such_stack = {**os.environ, "RUST_MIN_STACK": str(1 << 60)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=no_such_stack, capture_output=True, text=True)
+    assert done.stdout.strip() == stamps.digest_of(NOISE), done.stderr
