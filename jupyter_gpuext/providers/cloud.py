@@ -347,20 +347,20 @@ class CloudProvider(Adapter, Provider):
     async def _end(self, rental: Rental, access: Access) -> None:
         assert rental.sent_at is not None
 
-        async def terminate(account: Account) -> bool:
+        accepted: set[str] = set()  # by id, since the label may yet lead to another
+
+        async def terminate(account: Account) -> None:
             assert rental.instance
-            try:
-                await self.terminate(account, rental.instance)
-            except Missing:
-                return False
-            rental.seen = True
-            return True
+            if rental.instance not in accepted:
+                with contextlib.suppress(Missing):
+                    await self.terminate(account, rental.instance)
+                    accepted.add(rental.instance)
+                    rental.seen = True
 
         # A list that fails must not keep a machine running, so the first request is the one that ends the bill.
-        accepted = False
         if rental.instance:
             with contextlib.suppress(ProviderError):
-                accepted = await terminate((await self.accounts_for(rental, access))[0])
+                await terminate((await self.accounts_for(rental, access))[0])
         account, instance = await self._locate(rental, access)
         async for waited in polls(CONFIRM_S):
             instance = await self._find(account, rental) if waited else instance
@@ -369,5 +369,5 @@ class CloudProvider(Adapter, Provider):
                 raise NeverListed(f"{self.title} does not list it, and it is watched for {format_duration(WATCH_S)}.")
             if instance.state == "ending" if instance else rental.seen or age > UNLISTED_S:
                 return
-            accepted = accepted or await terminate(account)
+            await terminate(account)
         raise Transient(f"{self.title} still lists it.")

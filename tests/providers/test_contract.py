@@ -302,6 +302,20 @@ def test_a_box_is_found_by_its_label_when_our_files_are_lost(bench):
     assert bench.sim.leftovers() == []
 
 
+@only("vast")
+def test_a_release_that_was_accepted_for_a_wrong_id_is_sent_again_for_the_right_one(bench, monkeypatch):
+    box, terminate = bench.rent(), bench.provider.terminate
+    bench.provider.rentals.save(replace(bench.provider.rentals.find(box.id), instance="999999"))
+
+    async def accepts_any_id(account, instance):
+        with contextlib.suppress(http.Missing):
+            await terminate(account, instance)
+
+    monkeypatch.setattr(bench.provider, "terminate", accepts_any_id)
+    bench.do("destroy", box)
+    assert bench.sim.live() == []
+
+
 @only("vast", "runpod", "lambda", "paperspace", "shadeform")
 def test_a_box_that_was_renamed_in_the_console_is_still_ours(bench):
     box = bench.rent()
