@@ -94,11 +94,13 @@ class Bridge(Provider):
         return f"~/.gpuext/{LABEL_PREFIX}{session}"
 
     async def create(self, box: Box, access: Access) -> Decimal | None:
+        rental = Rental(box.id, box.label, box.offer, "", "", None, "", "")
+        self.rentals.save(rental)  # so that a release after a refusal below knows that nothing was sent
         offer, key = box.offer, await self.key(access)
         assert offer.terms
         if missing := [tool for tool in ("ssh", "rsync") if not shutil.which(tool, path=self.engine.path(access))]:
             raise BadKey(f"SkyPilot needs {' and '.join(missing)} on this laptop. Install that, and try again.")
-        rental = Rental(box.id, box.label, offer, "", "", None, "", "", sent_at=access.clock.now())
+        rental.sent_at = access.clock.now()
         self.rentals.save(rental)
         try:
             await self._bring_up(
