@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from ..link.tasks import uninterrupted
 from ..model.api import AttachRequest, Backlog, Outcome
-from ..model.errors import BoxGone, Refused
+from ..model.errors import BoxGone, GpuextError, Refused
 from ..model.states import BoxState, State, Trigger
 from ..model.targets import parse_target
 from ..model.text import counted, slug
@@ -18,7 +19,8 @@ from ..settings import OF_ALLOCATION, Settings
 from .actions import confirm_interrupt, destroy_stopped_boxes, dismiss_client
 from .away import allocation_line
 from .core import Hub
-from .guarding import tell_limits
+from .guarding import TELL_S, tell_limits
+from .live_box import LiveBox
 from .packages import additions_file
 from .records import BoxRecord, SessionRecord, Setup
 from .shortlist import Shortlist
@@ -146,13 +148,16 @@ class Attachment:
             return variables
         self._warn_of_misfit(supervisor.live.box)
         session.ledger.save_box(supervisor.live.box, BoxState.RUNNING)
-        supervisor.live.configure()
-        await tell_limits(session)
-        await supervisor.live.send_environ()
+        await self._tell_box(supervisor.live)
         if not refill:
             return []
         session.report.stage("Restarting the kernel")
         return await supervisor.live.refill.restore_head(afresh=True)
+
+    async def _tell_box(self, live: LiveBox) -> None:
+        live.configure()
+        await tell_limits(self._session)
+        await live.send_environ()
 
     def _warn_of_misfit(self, box: BoxRecord) -> None:
         rules = self._session.settings.filters(None).rules() if box.offer.gpu_count and not self._request.offer else []
@@ -205,8 +210,10 @@ class Attachment:
         if before.head or not self._was_ended:
             session.configure(before.setup)
             self._hub.fleet.environs.keep(record.id, {**environ, **self._hub.fleet.environs.of(record.id)})
-        if self._supervisor.live:
-            self._supervisor.live.collecting = True
+        if live := self._supervisor.live:
+            live.collecting = True
+            with contextlib.suppress(GpuextError, asyncio.TimeoutError):
+                await asyncio.wait_for(self._tell_box(live), 2 * TELL_S)
         if self._was_ended and session.state is not State.ENDED:
             session.fire(Trigger.END)
         self._supervisor.disposal.forget_keys_if_done()

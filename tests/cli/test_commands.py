@@ -1,5 +1,6 @@
 """The command line: its reports, and what it says to bad input."""
 
+import signal
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from jupyter_gpuext.cli import grammar
 from jupyter_gpuext.model.errors import UsageError
 from tests.support.sshd import free_port, keygen
+from tests.support.waiting import until
 
 VERBS = (
     "offers attach set detach sleep wake status logs checkpoint checkpoints restore push pull sync trash forward down "
@@ -167,3 +169,20 @@ def test_a_failed_attach_leaves_the_session_its_secrets(laptop):
     laptop.cli("sleep")
     assert "set-up script failed" in laptop.cli("attach", "--secret", "off", "--setup", "exit 1", status=1).stderr
     assert "woke" in laptop.cli("wake").stdout
+
+
+def test_an_interrupted_attach_gives_a_running_box_its_old_secrets_back(laptop, tmp_path):
+    began, goes_on, script = tmp_path / "began", tmp_path / "goes on", tmp_path / "slow_start.py"
+    script.write_text(
+        f"import os, time\nopen({str(began)!r}, 'w').close()\n"
+        f"while not os.path.exists({str(goes_on)!r}):\n    time.sleep(0.01)\n"
+    )
+    laptop.cli("attach", "local", "--secret", "TOKEN", TOKEN="first")
+    secrets = ("--secret", "TOKEN", "--secret", "PYTHONSTARTUP")  # IPython runs that file as it starts
+    attach = laptop.spawn("attach", "--fresh", *secrets, TOKEN="other", PYTHONSTARTUP=str(script))
+    until(began.exists, what="the kernel's restart")
+    attach.send_signal(signal.SIGINT)
+    attach.communicate()
+    until(lambda: laptop.session().secrets == ["TOKEN"], what="the earlier settings")
+    goes_on.touch()
+    until(lambda: laptop.cli("shell", "--", 'test "$TOKEN" = first', status=None).returncode == 0, what="the old value")

@@ -77,7 +77,7 @@ class Laptop:
         process = self.spawn(*words, **options)
         stdout, stderr = process.communicate(typed, timeout=200)
         assert status in (None, process.returncode), stdout + stderr
-        return subprocess.CompletedProcess(words, status, stdout, stderr)
+        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
 
     def refused(self, *words, status=1, **options):
         """The message, which must be all that a failure shows."""
