@@ -11,7 +11,7 @@ from pathlib import Path
 from jupyter_gpuext.system import interrupt_when_told_to_end
 
 from . import checks
-from .ways import Environment, Sources
+from .ways import Environment, Sources, has_python
 
 
 def plain(sources, pythons, source, installer, age):
@@ -62,6 +62,9 @@ def main():
     chosen = [name for name in CASES if not asked.only or any(word in name for word in asked.only)]
     if not chosen:
         parser.error("no case has such a name")
+    for age in ("oldest", "newest"):
+        if not has_python(python := vars(asked)[age]):
+            parser.error(f"uv can neither find nor download Python {python}. Install one, and give its path to --{age}")
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         sources = Sources(Path(scratch).resolve())

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from jupyter_gpuext.settings import tomllib
@@ -16,6 +17,11 @@ def call(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{' '.join(map(str, words))}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
     return done.stdout
+
+
+def has_python(python):
+    with tempfile.TemporaryDirectory() as prefix:
+        return subprocess.run([BIN / "uv", "venv", "--python", python, prefix], capture_output=True).returncode == 0
 
 
 class Sources:
