@@ -23,9 +23,10 @@ def dial(address: str) -> socket.socket | None:
 
 def join(agent: socket.socket) -> None:
     """The process ends when either direction does."""
-    for fd in (0, 1):
-        with contextlib.suppress(OSError, AttributeError):  # only Linux's pipes grow
-            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+    if sys.platform == "linux":  # only its pipes grow
+        for fd in (0, 1):
+            with contextlib.suppress(OSError, AttributeError):  # an old Python lacks the name
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
     agent.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     threading.Thread(target=_copy, args=(0, agent.fileno()), daemon=True).start()
     _copy(agent.fileno(), 1)
