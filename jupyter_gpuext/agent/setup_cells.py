@@ -20,8 +20,10 @@ from ..checkpoint.namespace import user_variables
 from ..model.errors import GpuextError
 from . import reach
 
-#: Smaller buffers travel all the same. They cost little, and are the likeliest to come out different.
-SMALLEST_REMADE_BYTES = 64 << 10
+#: Smaller variables, and a large one's smaller buffers, travel all the same. They cost little, and are the likeliest to
+#: be computed: such floats differ between processors, and with PyTorch's threads even between two runs on one.
+SMALLEST_REMADE_VARIABLE_BYTES = 8_000_000
+SMALLEST_REMADE_BUFFER_BYTES = 64 << 10
 _SEEDS = OURS + "seeds"
 
 #: Saves these variables, with the process's state or without.
@@ -129,8 +131,7 @@ class SetupCells:
         made = {name: id(value) for name, value in variables.items() if name in bound or before.get(name) != id(value)}
         changed = reach.reads(source) & self._still_made().keys()  # perhaps, and in place
         saved = self._save({name: variables[name] for name in (*made, *changed)}, False)
-        buffers = (blob for part in saved.parts for blob in part.buffers if blob.size >= SMALLEST_REMADE_BYTES)
-        return _Ran(code, inputs, made, set(saved.skipped), {digest for blob in buffers for digest in blob.chunks})
+        return _Ran(code, inputs, made, set(saved.skipped), _worth_remaking(saved))
 
     def _keep(self, new: _Ran) -> None:
         """It takes the place of its own earlier run, also if it has been edited since."""
@@ -162,6 +163,12 @@ def _telling() -> Iterator[None]:
         yield
     except GpuextError as error:
         print(f"This cell will not run again on the next box. {error}", file=sys.stderr)
+
+
+def _worth_remaking(saved: Manifest) -> set[str]:
+    large = (part for part in saved.parts if sum(blob.size for blob in part.buffers) >= SMALLEST_REMADE_VARIABLE_BYTES)
+    buffers = (blob for part in large for blob in part.buffers if blob.size >= SMALLEST_REMADE_BUFFER_BYTES)
+    return {digest for blob in buffers for digest in blob.chunks}
 
 
 def _ids(variables: Mapping[str, Any]) -> dict[str, int]:

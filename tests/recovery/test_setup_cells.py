@@ -45,20 +45,31 @@ def test_what_a_setup_cell_makes_again_never_travels(laptop):
 
 def test_a_variable_that_comes_out_different_fails_by_name_and_costs_no_other(laptop, tmp_path):
     weights, kernel = tmp_path / "weights", laptop.attached()
-    weights.write_bytes(b"\1" * 2_000_000)
+    weights.write_bytes(b"\1" * 8_000_000)
     kernel.run(f"%%gpu setup\nimport numpy as np\nmodel = np.fromfile({str(weights)!r}, 'u1')")
     kernel.run("model[0] = 9; other = 1")
     kernel.run("%gpu sleep")
     good = laptop.json("checkpoints")[0]["id"]
 
-    weights.write_bytes(b"\2" * 2_000_000)
+    weights.write_bytes(b"\2" * 8_000_000)
     said = kernel.run("pass").stderr
     assert "model (from cell 2" in said and "did not come out the same" in said
     assert kernel.value("other, 'model' in globals()") == (1, False)
 
-    weights.write_bytes(b"\1" * 2_000_000)
+    weights.write_bytes(b"\1" * 8_000_000)
     kernel.run(f"%gpu restore {good}")
     assert kernel.value("model[:2].tolist()") == [9, 1]
+
+
+def test_a_small_variable_outlives_a_setup_cell_that_comes_out_different(laptop):
+    kernel = laptop.attached()
+    kernel.run(
+        "%%gpu setup\nimport os, numpy as np\nmodel = np.random.default_rng(0).random(1_000_000)\n"
+        "points = np.frombuffer(os.urandom(7_900_000), 'u1')"
+    )
+    kernel.run("batch, total = points[:200_000], int(points.sum())\n%gpu sleep")
+    assert laptop.json("checkpoints")[0]["remade_bytes"] == 8_000_000
+    assert kernel.value("int(points.sum()) == total, len(batch), len(model)") == (True, 200_000, 1_000_000)
 
 
 def test_the_user_hears_beforehand_what_sleep_would_lose(laptop):
