@@ -15,6 +15,7 @@ from tests.support.waiting import until
 from .measure import difference, medians, new_laptop, ratio
 
 CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
+QUEUED = 200
 LINES = "for n in range(200_000): print(n)"
 #: Not in a variable, whose checkpoint would take the CPU during the peer's turn.
 MAKE_IMAGE = "import base64, builtins, os\nbuiltins.image = base64.b64encode(os.urandom(37_500_000)).decode()"
@@ -77,6 +78,31 @@ def latency():
         yield difference("The same, printing a line", *compare(clients, 100, "print(1)"), 0.010)
     with both_clients(0, "system") as clients:
         yield difference("Empty cell through the system's ssh", *compare(clients, 100, "pass"), 0.010)
+
+
+def queue_time(client, is_one_at_a_time=False):
+    """Until the last reply and all output are in."""
+    codes = [f"n = {number}\nprint(n)" for number in range(QUEUED)]
+    if is_one_at_a_time:
+        return sum(cell_time(client, code, 2) for code in codes)
+    started = time.perf_counter()
+    last = [client.execute(code, allow_stdin=False) for code in codes][-1]
+    printed = ""
+    while True:
+        message = client.get_iopub_msg(timeout=120)
+        printed += message["content"].get("text", "")
+        if message["parent_header"].get("msg_id") == last and message["content"].get("execution_state") == "idle":
+            break
+    assert [client.get_shell_msg(timeout=120)["content"]["status"] for _ in codes] == ["ok"] * QUEUED
+    assert printed.split() == list(map(str, range(QUEUED)))
+    return time.perf_counter() - started
+
+
+def queue():
+    with both_clients(0.1) as clients:
+        ours, stock = medians(7, *(lambda client=client: queue_time(client) for client in clients))
+        yield ratio(f"{QUEUED} queued cells, 100 ms round trip", ours, stock, 1.25)
+        yield ratio("The same (peer: one at a time, as in 0.1.0)", ours, queue_time(clients[0], True), 0.2)
 
 
 def output():

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import pickle
 import re
 import sys
 import time
@@ -13,9 +14,9 @@ from blake3 import blake3
 from IPython.core.interactiveshell import InteractiveShell
 
 from jupyter_gpuext.checkpoint.load import load
-from jupyter_gpuext.checkpoint.namespace import user_variables
+from jupyter_gpuext.checkpoint.pickling.namespace import user_variables
 from jupyter_gpuext.checkpoint.save import save
-from jupyter_gpuext.checkpoint.store import Store
+from jupyter_gpuext.checkpoint.storage.store import Store
 
 
 class Tool:
@@ -56,6 +57,16 @@ class Dill(Tool):
 
     def restore(self):
         self.shell.user_ns.update(vars(self.dill.load_module(self.file)))
+
+
+class Pickle(Tool):
+    def save(self):
+        data = {name: value for name, value in self.variables().items() if not isinstance(value, type(sys))}
+        with open(self.file, "wb") as file:
+            pickle.dump(data, file, protocol=5)
+
+    def restore(self):
+        self.shell.user_ns.update(pickle.loads(self.file.read_bytes()))
 
 
 class TorchSave(Tool):
@@ -119,7 +130,7 @@ class Floor(Tool):
             self.shell.user_ns.update(pool.map(read, self.folder.glob("*.bytes")))
 
 
-TOOLS = {"ours": Ours, "floor": Floor, "dill": Dill, "torch.save": TorchSave, "Kishu": Kishu}
+TOOLS = {"ours": Ours, "floor": Floor, "dill": Dill, "pickle": Pickle, "torch.save": TorchSave, "Kishu": Kishu}
 
 
 def resident(field):
@@ -148,6 +159,7 @@ def measured(action, folder):
         "seconds": time.perf_counter() - started,
         "cpu": time.process_time() - cpu,
         "memory": resident("VmHWM") - memory,
+        "resident": memory,
         "gpu_memory": cuda.max_memory_allocated() - gpu_memory if cuda else 0,
         "stored": bytes_under(folder) - stored,
     }
@@ -159,10 +171,13 @@ def main(name, step, folder, state):
     exec(state["imports"], {})
     tool = TOOLS[name](InteractiveShell.instance(), folder)
     if step == "save":
+        empty = resident("VmRSS")
         for what, code in (("first", f"{state['imports']}\n{state['make']}"), ("second", state["change"])):
             tool.run(code)
             tool.forget()
             found[what] = measured(tool.save, folder)
+            if what == "first":
+                found["state"] = {"memory": found[what]["resident"] - empty}
     else:
         for path in filter(Path.is_file, folder.rglob("*")):  # a VM may have dropped them from its page cache
             with open(path, "rb") as file:

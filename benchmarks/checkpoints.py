@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from typing import NamedTuple
 
 from jupyter_gpuext.model.units import format_bytes
@@ -15,7 +17,7 @@ from .measure import Result, duration, medians, new_laptop, ratio, timed
 
 PEERS = ("dill", "torch.save", "Kishu")
 PIECE_BYTES = 62_500_000
-QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "USE_HUB_KERNELS": "0"}
 
 
 class State(NamedTuple):
@@ -43,18 +45,45 @@ def small_variables(count):
 
 def small_objects(count):
     make = f"rows = [{{'id': n, 'name': str(n)}} for n in range({count})]"
-    return State("import torch", make, "rows[-1]['id'] = 0", "sum(row['id'] for row in rows)")
+    return State("import gc", make, "pass", "sum(row['id'] for row in rows)")
 
 
-#: The shape of Llama 2 7B, with random weights. The change is to every adapter, as by a step of training.
-LORA = State(
-    "import peft, torch, transformers\ntransformers.LlamaForCausalLM; torch.zeros(1, device='cuda');",
-    "with torch.device('cuda'):\n"
-    "    model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(), dtype=torch.bfloat16)\n"
-    "model = peft.get_peft_model(model, peft.LoraConfig(r=24, target_modules=['q_proj', 'v_proj']))",
-    "for one in model.parameters():\n    if one.requires_grad: one.data += 0.01\ndel one",
-    "sum(float(one.data.sum(dtype=torch.float64)) * one.is_cuda for one in model.parameters())",
-)
+def strings(rows, dtype):
+    """Five columns of 60 characters, put together from parts as by a reader of files. Nothing changes."""
+    part = "{c: [f'{c}{n:059}' for n in range(start, start + 200_000)] for c in 'abcde'}"
+    make = f"df = pd.concat(pd.DataFrame({part}, dtype={dtype!r}) for start in range(0, {rows}, 200_000))"
+    return State("import pandas as pd", make, "pass", "sum(int(text[1:]) for text in df['e'].iloc[::999])")
+
+
+#: Of Llama 2 7B: its layers, the bytes of each, and those of the rest.
+LAYERS, LAYER_BYTES, EMBEDDING_BYTES = 32, 405_000_000, 524_000_000
+
+
+def lora(layers, device):
+    """That model with random weights. The change is to every adapter, as by a step of training."""
+    return State(
+        f"import peft, torch, transformers\ntransformers.LlamaForCausalLM; torch.zeros(1, device={device!r});",
+        f"with torch.device({device!r}):\n"
+        f"    config = transformers.LlamaConfig(num_hidden_layers={layers})\n"
+        "    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)\n"
+        "model = peft.get_peft_model(model, peft.LoraConfig(r=24, target_modules=['q_proj', 'v_proj']))",
+        "for one in model.parameters():\n    if one.requires_grad: one.data += 0.01\ndel one",
+        f"sum(float(p.data.sum(dtype=torch.float64)) * (p.device.type == {device!r}) for p in model.parameters())",
+    )
+
+
+def layers_that_fit(seconds, device):
+    """In the memory, on the disk and in the time. The trials write the model three times, and read it four."""
+    ask = "import torch, peft, transformers; print(torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0)"
+    began, piece = time.perf_counter(), os.urandom(1 << 20)
+    free = int(subprocess.check_output([sys.executable, "-c", ask], env=os.environ | QUIET).split()[-1])
+    start_s = time.perf_counter() - began
+    with tempfile.TemporaryFile() as file:
+        write_s = timed(lambda: (file.writelines([piece] * 256), file.flush(), os.fsync(file.fileno()))) / (256 << 20)
+    left_s = seconds - (time.perf_counter() - began) - 6 * start_s
+    room = [0.7 * free * (device == "cuda"), 0.7 * shutil.disk_usage(tempfile.gettempdir()).free]
+    size = min(*room, left_s / (1.5 * (7 * write_s + 4e-9)))
+    return max(1, min(LAYERS, int((size - EMBEDDING_BYTES) // LAYER_BYTES)))
 
 
 def trial(tool, state):
@@ -82,12 +111,15 @@ class Trials:
                 if name != "Kishu" or not self._samples[name]:  # once, since it takes minutes
                     self._samples[name].append(trial(*case))
 
+    def add(self, name, case):
+        self._samples[name] = [trial(*case)]
+
     def of(self, case, step, figure="seconds"):
         return statistics.median(sample[step][figure] for sample in self._samples[case])
 
     def beside(self, step, figure, show):
         """Ours, and the others, as text."""
-        others = (f"{case} {show(self.of(case, step, figure))}" for case in self._samples if case in PEERS)
+        others = (f"{case} {show(self.of(case, step, figure))}" for case in self._samples if case in (*PEERS, "pickle"))
         return show(self.of("ours", step, figure)), ", ".join(others)
 
     def faster(self, what, step, peer, times=None, figure="seconds"):
@@ -148,11 +180,16 @@ def growth_floor():
 
 
 def objects():
-    trials = Trials(1, {tool: (tool, small_objects(1_000_000)) for tool in ("ours", "dill", "torch.save")})
-    yield trials.faster("First checkpoint of 1,000,000 small dicts", "first", "dill")
-    yield trials.faster("The same: restore", "restore", "dill")
-    shown = trials.beside("first", "memory", format_bytes)
-    yield Result("The same: extra memory of the checkpoint", *shown, shown[0], "none", None)
+    for what, state in (
+        ("2 GB of strings in object columns", strings(3_400_000, "object")),
+        ("2 GB of strings in Arrow columns", strings(6_000_000, "str")),
+        ("1,000,000 small dicts", small_objects(1_000_000)),
+    ):
+        trials = Trials(1, {tool: (tool, state) for tool in ("ours", "pickle")})
+        yield trials.faster(f"First checkpoint of {what}, CPU time", "first", "pickle", 1, "cpu")
+        yield trials.faster("The same: the next, with no change", "second", "pickle", 10, "cpu")
+        yield trials.under("The same: extra memory", "first", "memory", int(trials.of("ours", "state", "memory")) // 4)
+        yield trials.faster("The same: restore", "restore", "pickle", figure="cpu")
 
 
 def cells():
@@ -180,11 +217,18 @@ def cells():
             yield ratio(f"100 trivial cells with 2 GB, {how} (peer: no variables)", *times, 1.2)
 
 
-def gpu():
-    trials = Trials(1, {tool: (tool, LORA) for tool in ("ours", "torch.save")})
-    yield trials.faster("First checkpoint of a 13.5 GB model on the GPU", "first", "torch.save")
-    yield trials.faster("The next, after its 50 MB of adapters changed", "second", "torch.save")
-    yield trials.under("The same: stored", "second", "stored", 675_000_000)
-    yield trials.faster("Restore to the GPU in a new process", "restore", "torch.save")
-    yield trials.under("Extra main memory, first checkpoint", "first", "memory", 1_350_000_000)
-    yield trials.under("Extra GPU memory, first checkpoint", "first", "gpu_memory", 1_350_000_000)
+def gpu(seconds=3600, device="cuda"):
+    """With as many layers as there is room and time for. Ours comes first, in case the peer does not end in time."""
+    layers = layers_that_fit(seconds, device)
+    size, state = EMBEDDING_BYTES + layers * LAYER_BYTES, lora(layers, device)
+    first = f"First checkpoint of a {format_bytes(size)} model on the {'GPU' if device == 'cuda' else 'CPU'}"
+    trials = Trials(1, {"ours": ("ours", state)})
+    yield trials.under(f"{first}: extra main memory", "first", "memory", size // 10)
+    yield trials.under("The same: extra GPU memory", "first", "gpu_memory", size // 10)
+    yield trials.under("The next, after its adapters changed: stored", "second", "stored", size // 20)
+    times = ", ".join(duration(trials.of("ours", step)) for step in ("first", "second", "restore"))
+    yield Result("The first, the next and a restore", times, "", "", "none", None)
+    trials.add("torch.save", ("torch.save", state))
+    yield trials.faster(first, "first", "torch.save")
+    yield trials.faster("The next, after its adapters changed", "second", "torch.save")
+    yield trials.faster("Restore in a new process", "restore", "torch.save")

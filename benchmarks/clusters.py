@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 
-from tests.clusters import kubernetes, node, slurm
+from tests.support.clusters import kubernetes, node, slurm
 from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
 

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from jupyter_gpuext.agent.journal import LIMIT_BYTES, SEGMENT_BYTES
+from jupyter_gpuext.agent.output.journal import LIMIT_BYTES, SEGMENT_BYTES
 from jupyter_gpuext.system import box_processes
 from tests.support.kernel import ROOT
 from tests.support.waiting import until

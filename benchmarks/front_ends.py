@@ -10,7 +10,7 @@ from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
 
-from jupyter_gpuext.hub.listing import offer_info
+from jupyter_gpuext.hub.offers.listing import offer_info
 from jupyter_gpuext.model.gpus import identify
 from jupyter_gpuext.model.offers import Offer
 from jupyter_gpuext.notebook.widget.offer_plot import plot

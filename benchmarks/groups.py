@@ -3,7 +3,8 @@
 import importlib
 
 GROUPS = {
-    "cells": ["cells.latency", "cells.output"],
+    "cells": ["cells.latency", "cells.queue", "cells.output"],
+    "loops": ["loops.overhead"],
     "footprint": ["footprint.attach", "footprint.kernel_start", "footprint.idle_hub", "footprint.flood"],
     "offers": ["offers.providers", "offers.catalog"],
     "environment": ["environment.first_cell"],
@@ -12,9 +13,14 @@ GROUPS = {
     "clusters": ["clusters.slurm_job", "clusters.pod"],
     "nodes": ["nodes.nodes"],
     "sync": ["sync.small_files", "sync.large_file", "sync.large_tree", "sync.delta", "sync.busy_link"],
+    "writers": ["writers.database", "writers.checkpoints"],
+    "wakes": ["wakes.kept_disk", "wakes.volume", "wakes.store"],
     "million": ["sync.million"],
     "checkpoints": ["checkpoints.arrays", "checkpoints.cells"],
-    "growth": ["checkpoints.growth", "checkpoints.growth_floor", "checkpoints.objects"],
+    "pretrained": ["pretrained.lora"],
+    "own_files": ["own_files.overhead"],
+    "growth": ["checkpoints.growth", "checkpoints.growth_floor"],
+    "objects": ["checkpoints.objects"],
     "gpu": ["checkpoints.gpu"],
 }
 

@@ -6,8 +6,8 @@ import random
 from unittest import mock
 
 from jupyter_gpuext.model.api import OffersRequest
-from tests.clouds import Clouds, Stock
-from tests.clouds.catalog import catalog_row
+from tests.support.clouds import Clouds, Stock
+from tests.support.clouds.catalog import catalog_row
 
 from .measure import medians, new_laptop, timed, within
 

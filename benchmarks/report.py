@@ -29,7 +29,7 @@ def draw(text):
     rows, subject = [], ""
     for what, share in re.findall(r"^\| (.+?) \|.*\| \**(-?[0-9.]*)\** \|$", text, re.MULTILINE):
         what = re.sub(r" \(peer.*?\)|`", "", what)
-        subject = subject if what.startswith("The ") and what[4:8] in ("same", "next") else re.split("[,:]", what)[0]
+        subject = subject if what.startswith("The ") and what[4:8] in ("same", "next") else re.split(", |:", what)[0]
         if share:
             rows.append((re.sub("^The same", subject, re.sub("^The next", f"{subject}: the next", what)), float(share)))
     figure = Figure(figsize=(10, 0.9 + 0.17 * len(rows)), layout="constrained")

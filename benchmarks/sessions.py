@@ -8,12 +8,12 @@ import time
 from decimal import Decimal
 from pathlib import Path
 
-from jupyter_gpuext.hub.ledger import Ledger
-from jupyter_gpuext.hub.records import BoxRecord, SessionRecord, Setup
+from jupyter_gpuext.hub.state.ledger import Ledger
+from jupyter_gpuext.hub.state.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.offers import Offer
 from jupyter_gpuext.model.states import BoxState, State
-from tests.money.office import new_office
+from tests.support.rentals import new_rentals
 
 from .measure import Result, duration, timed
 
@@ -25,7 +25,7 @@ def write_history(path):
     """Through the ledger's own calls. Each box is a row, and so is the time for which it was billed."""
     setup, offer = Setup("H100", "/project", ClientContext("python", "3.12")), Offer("vast", Decimal("0.01"))
     with contextlib.closing(Ledger(path)) as ledger:
-        ledger._database.execute("PRAGMA synchronous = OFF")
+        ledger._file.read("PRAGMA synchronous = OFF")
         start = time.time() - ENDED * BOXES_EACH * 600
         ledger.clock.now = iter(range(int(start), 2**40, 300)).__next__
         for number in range(ENDED):
@@ -43,12 +43,12 @@ def write_history(path):
 
 
 def sessions():
-    with tempfile.TemporaryDirectory(prefix="bench") as root, new_office(Path(root).resolve()) as office:
-        laptop, rows = office.laptop, write_history(office.laptop.home.ledger)
+    with tempfile.TemporaryDirectory(prefix="bench") as root, new_rentals(Path(root).resolve()) as rentals:
+        laptop, rows = rentals.laptop, write_history(rentals.laptop.home.ledger)
         with open(laptop.home.config_file, "a") as config:
             config.write('monthly_cap = 1000\nbudget = 100\nidle = "1h"\n')
-        office.attach({f"live-{number}": "vast" for number in range(LIVE)})
-        answering = sum(kernel.value("x") == 1 for kernel in office.kernels.values())
+        rentals.attach({f"live-{number}": "vast" for number in range(LIVE)})
+        answering = sum(kernel.value("x") == 1 for kernel in rentals.kernels.values())
         armed = sum(info.guard.state == "armed" for info in laptop.client.sessions())
         hub, before = laptop.hub, sum(laptop.hub.cpu_times()[:2])
         time.sleep(WATCH_S)

@@ -14,9 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from jupyter_gpuext.sync.index import MAX_PATHS
-from jupyter_gpuext.sync.nameless import NamelessFiles
-from jupyter_gpuext.sync.stamps import digest_of, hash_file
+from jupyter_gpuext.protocol.entries import FILE, Entry
+from jupyter_gpuext.sync.disk.stamps import digest_of, hash_file
+from jupyter_gpuext.sync.scan.index import MAX_PATHS
+from jupyter_gpuext.sync.write.tmpfile import TmpFileWriter
 from jupyter_gpuext.system import box_processes
 from tests.support.proxy import Proxy
 from tests.support.sshd import Sshd
@@ -109,10 +110,11 @@ def _hash_then_create(_ssh, source, target):
     for folder in os.listdir(source):
         os.makedirs(target / folder)
     data = os.urandom(4096)
-    with NamelessFiles() as files:
+    entry = Entry(FILE, "", len(data), mtime_ns=10**18)
+    with contextlib.closing(TmpFileWriter()) as files:
         for path in paths:
             digest_of(data)
-            files.create(f"{target}/{path}", data, executable=False)
+            files.create(f"{target}/{path}", data, entry)
 
 
 def _first_copy(what, make, rounds, limit, floor=None):

@@ -1,15 +1,19 @@
 """Run a notebook's cells on another machine, with its files and variables.
 
-Every process of ours imports this module first, so it imports nothing itself.
+Every process of ours imports this module first, so it imports next to nothing itself.
 """
 
 __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .agent.resuming.for_lightning import LightningCheckpoints as LightningCheckpoints
-    from .agent.resuming.for_transformers import TrainerCheckpoints as TrainerCheckpoints
-    from .agent.resuming.loop import resumable as resumable
+    from .resumable.for_lightning import LightningCheckpoints as LightningCheckpoints
+    from .resumable.for_transformers import TrainerCheckpoints as TrainerCheckpoints
+    from .resumable.loop import resumable as resumable
+else:
+    # The first import of the folder `resumable` binds that name here. Undo it now, so that it stays the function's.
+    __import__(f"{__name__}.resumable")
+    globals().pop("resumable", None)
 
 
 def load_ipython_extension(shell: object) -> None:
@@ -30,4 +34,4 @@ _LAZY = {"resumable": "loop", "TrainerCheckpoints": "for_transformers", "Lightni
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(__import__(f"{__name__}.agent.resuming.{_LAZY[name]}", fromlist=[name]), name)
+    return getattr(__import__(f"{__name__}.resumable.{_LAZY[name]}", fromlist=[name]), name)

@@ -1,3 +1,5 @@
+"""The entry point of the `gpuext` command."""
+
 from .system import skip_slow_imports
 
 

@@ -20,11 +20,13 @@ import httpx
 import msgspec
 
 from .home import Home
-from .model import api
+from .model import api, hints
 from .model.cost import CostReport
 from .model.errors import GpuextError, ProtocolError, Unreachable, UsageError, error_from
 from .model.text import last_lines
-from .system import is_alive, spawn_detached
+from .model.via import LooseEnds, ViaRequest
+from .retry import retry_blocking
+from .system import is_alive, is_locked, is_own_dir, private_dir, spawn_detached, working_folder
 
 T = TypeVar("T")
 START_TIMEOUT_S = 60
@@ -34,6 +36,8 @@ _POLL_S = 0.01
 
 @dataclass
 class HubAddress:
+    """The contents of `hub.json`: how to reach the running hub."""
+
     api_version: int
     pid: int
     port: int
@@ -56,6 +60,13 @@ logging.getLogger("httpx").addFilter(_is_users_own_request)
 
 
 def running_hub(home: Home) -> HubAddress | None:
+    if address := _hub_of(home):
+        return address
+    elsewhere = home.with_hub_elsewhere
+    return _hub_of(elsewhere) if is_own_dir(elsewhere.hub_file.parent) else None
+
+
+def _hub_of(home: Home) -> HubAddress | None:
     """A killed hub leaves its file behind, and its port may be anyone's by now. Only its lock tells."""
     try:
         address = msgspec.json.decode(home.hub_file.read_bytes(), type=HubAddress)
@@ -72,11 +83,24 @@ def has_had_hub(home: Home) -> bool:
 def ensure_hub(home: Home) -> HubAddress:
     if not (address := running_hub(home)):
         home.create()
-        with filelock.FileLock(home.state / "start.lock", mode=0o600):
+        home = _with_room_for_hub(home)
+        with filelock.FileLock(home.hub_file.with_name("start.lock"), mode=0o600):
             address = _start_hub(home)
     if address.api_version != api.API_VERSION:
-        raise ProtocolError("The running hub is of another release. Run `gpuext hub stop`, then try again.")
+        hint = hints.run("Run `gpuext hub stop`, then try again.", "Stop the hub", "hub", "stop")
+        raise ProtocolError("The running hub is of another release.", code="other_release", hint=hint)
     return address
+
+
+def _with_room_for_hub(home: Home) -> Home:
+    """A full or read-only disk must not keep anyone from ending a bill."""
+    if home.can_be_written():
+        return home
+    elsewhere = home.with_hub_elsewhere
+    with contextlib.suppress(OSError):
+        if has_had_hub(home) and is_own_dir(private_dir(elsewhere.hub_file.parent)):
+            return elsewhere
+    raise GpuextError(f"Cannot write in {home.state}. Make room on its disk, or set GPUEXT_HOME to another folder.")
 
 
 def _hub_is_locked(home: Home) -> bool:
@@ -85,16 +109,20 @@ def _hub_is_locked(home: Home) -> bool:
             return False
     except filelock.Timeout:
         return True
+    except OSError:
+        return is_locked(home.hub_lock)
 
 
 def _start_hub(home: Home) -> HubAddress:
-    pid, deadline = None, time.monotonic() + START_TIMEOUT_S
+    pid = None
+    deadline = time.monotonic() + START_TIMEOUT_S
     while not (address := running_hub(home)):
         if pid is None and not _hub_is_locked(home):  # one that is on its way out may still hold it
             pid = _spawn_hub(home)
         if (pid and not is_alive(pid) and not _hub_is_locked(home)) or time.monotonic() > deadline:
             reason = last_lines(home.hub_log.read_text(errors="replace"), 1) if home.hub_log.exists() else ""
-            raise GpuextError(f"The hub did not start: {reason or 'it does not answer'}. See {home.hub_log}.")
+            message = f"The hub did not start: {reason or 'it does not answer'}. See {home.hub_log}."
+            raise GpuextError(message, code="hub_unreachable")
         time.sleep(_POLL_S)
     return address
 
@@ -107,6 +135,7 @@ def _spawn_hub(home: Home) -> int:
     }
     environ["PYTHONUTF8"] = "1"  # file names must mean the same as on the box, whatever the locale
     argv = [sys.executable, "-m", "jupyter_gpuext.hub", str(home.state), str(home.config_file)]
+    argv += [str(home.hub_folder)] * bool(home.hub_folder)
     # Where this package is, which may be on the client's path only.
     beside = str(Path(__file__).parent.parent)
     if not beside.endswith("-packages"):
@@ -115,6 +144,8 @@ def _spawn_hub(home: Home) -> int:
 
 
 class HubClient:
+    """One method for each route of the hub's REST API."""
+
     def __init__(self, home: Home | None = None) -> None:
         self.home = home or Home.find()
         # Loopback and plain HTTP: no proxy from the environment, and no certificates to load.
@@ -136,11 +167,19 @@ class HubClient:
     def logs(self, session: str) -> list[api.LogLine]:
         return self._get(_path(session, "logs"), list[api.LogLine])
 
+    def output(self, session: str, *, since: int = 0, only_last: bool = False) -> api.SessionOutput:
+        return self._get(
+            _path(session, "output"), api.SessionOutput, {"since": str(since), "last": str(int(only_last))}
+        )
+
     def checkpoints(self, session: str) -> list[api.CheckpointInfo]:
         return self._get(_path(session, "checkpoints"), list[api.CheckpointInfo])
 
     def attach(self, request: api.AttachRequest, on_event: Callable[[api.Event], None]) -> api.Outcome:
         return self._act("/sessions", request, on_event)
+
+    def hand_over(self, request: ViaRequest, on_event: Callable[[api.Event], None]) -> api.Outcome:
+        return self._act("/runs", request, on_event)
 
     def act(self, session: str, verb: str, request: api.Action, on_event: Callable[[api.Event], None]) -> api.Outcome:
         """`on_event` gets the progress and the prompts. Interrupting this hangs up, which cancels a wake."""
@@ -153,6 +192,9 @@ class HubClient:
     def reconcile(self, request: api.ProviderRequest) -> list[str]:
         """Strays become sessions. Returns what else there is to say."""
         return self._post("/reconcile", request, api.Outcome).warnings if has_had_hub(self.home) else []
+
+    def clean(self, request: api.CleanRequest, on_event: Callable[[api.Event], None]) -> api.Outcome:
+        return self._act("/clean", request, on_event)
 
     def gateway(self) -> api.GatewayInfo:
         return self._get("/gateway", api.GatewayInfo)
@@ -179,6 +221,9 @@ class HubClient:
         with contextlib.suppress(OSError):
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
+
+    def has_loose_ends(self) -> bool:
+        return self._get("/hub/loose-ends", LooseEnds).has_any
 
     def stop_hub(self) -> api.HubInfo | None:
         """Works on a hub of any release, and returns once it has gone."""
@@ -208,7 +253,7 @@ class HubClient:
                 *lines, rest = (rest + data).split(b"\n")
                 for event in (msgspec.json.decode(line, type=api.Event) for line in lines if line):
                     if event.error:
-                        raise error_from(event.error.kind, event.error.message)
+                        raise error_from(**vars(event.error))
                     if event.outcome:
                         return event.outcome
                     on_event(event)
@@ -229,29 +274,27 @@ class HubClient:
             content = None if body is None else msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise UsageError("A path or an environment variable is not valid UTF-8. Rename it and try again.") from None
-        for attempts_left in (2, 1, 0):
+
+        def send() -> httpx.Response:
             hub = address or ensure_hub(self.home)
             if self.has_hung_up:
                 raise _hub_went_away()
             headers = {**hub.headers, "Accept": accept, "Connection": "close"}
-            try:
-                with self._http.stream(
-                    method, hub.url(path), content=content, headers=headers, params=params
-                ) as response:
-                    self._socket = response.extensions["network_stream"].get_extra_info("socket")
-                    if self.has_hung_up:
-                        raise _hub_went_away()
-                    if response.is_error:
-                        error = msgspec.json.decode(response.read(), type=api.ErrorInfo)
-                        raise error_from(error.kind, error.message)
-                    yield response
-                    return
-            except httpx.ConnectError:  # nothing was sent: the hub was just leaving
-                if not attempts_left:
-                    raise _hub_went_away() from None
-                time.sleep(0.2)
-            except (httpx.TransportError, msgspec.DecodeError):
-                raise _hub_went_away() from None
+            headers[api.CWD_HEADER] = quote(working_folder() or "", errors="replace")
+            request = self._http.build_request(method, hub.url(path), content=content, headers=headers, params=params)
+            return self._http.send(request, stream=True)
+
+        try:
+            # A connection is refused by a hub that is just ending. Nothing was sent, and the next try starts another.
+            with contextlib.closing(retry_blocking(send, httpx.ConnectError, (0.2, 0.2))) as response:
+                self._socket = response.extensions["network_stream"].get_extra_info("socket")
+                if self.has_hung_up:
+                    raise _hub_went_away()
+                if response.is_error:
+                    raise error_from(**vars(msgspec.json.decode(response.read(), type=api.ErrorInfo)))
+                yield response
+        except (httpx.TransportError, msgspec.DecodeError):
+            raise _hub_went_away() from None
 
 
 def _path(name: str, *rest: str, under: str = "/sessions") -> str:
@@ -259,4 +302,5 @@ def _path(name: str, *rest: str, under: str = "/sessions") -> str:
 
 
 def _hub_went_away() -> Unreachable:
-    return Unreachable("The hub stopped in the middle of this. Run `status` to see where things stand, then try again.")
+    hint = hints.run("Run `status` to see where things stand, then try again.", "Show the sessions", "status")
+    return Unreachable("The hub stopped in the middle of this.", code="hub_unreachable", hint=hint)

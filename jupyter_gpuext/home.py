@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
 import secrets
-from dataclasses import dataclass
+import stat
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import platformdirs
 
 from .model.errors import GpuextError, UsageError
-from .system import private_dir, write_atomically
+from .system import private_dir, runtime_dir, write_atomically
+
+HUB_NEEDS_BYTES = 64 * 1024
+
+
+def bytes_under(*folders: Path) -> int:
+    """Links are not followed."""
+    total = 0
+    for parent, _, names in (step for folder in folders for step in os.walk(folder)):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 @dataclass(frozen=True)
 class Home:
+    """The paths of the user's config file and of what the state folder holds."""
+
     state: Path
     config_file: Path
+    #: For the hub's address, lock and log, where the state folder cannot be written.
+    hub_folder: Path | None = None
 
     @classmethod
     def find(cls) -> Home:
@@ -32,23 +51,37 @@ class Home:
 
     def create(self) -> None:
         try:
-            private_dir(self.state).chmod(0o700)
+            if stat.S_IMODE(private_dir(self.state).stat().st_mode) != 0o700:
+                self.state.chmod(0o700)
         except OSError as error:
             raise GpuextError(
                 f"Cannot keep state in {self.state}: {error.strerror}. Set GPUEXT_HOME to a folder of your own."
             ) from None
 
+    def can_be_written(self) -> bool:
+        try:
+            with tempfile.TemporaryFile(dir=self.state, buffering=0) as probe:
+                return probe.write(bytes(HUB_NEEDS_BYTES)) == HUB_NEEDS_BYTES
+        except OSError:
+            return False
+
+    @property
+    def with_hub_elsewhere(self) -> Home:
+        """The same home with the hub's files in the runtime folder, which on Linux is in memory."""
+        name = hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
+        return replace(self, hub_folder=runtime_dir() / f"gpuext-{name}")
+
     @property
     def hub_file(self) -> Path:
-        return self.state / "hub.json"
+        return (self.hub_folder or self.state) / "hub.json"
 
     @property
     def hub_lock(self) -> Path:
-        return self.state / "hub.lock"
+        return self.hub_file.with_name("hub.lock")
 
     @property
     def hub_log(self) -> Path:
-        return self.state / "hub.log"
+        return self.hub_file.with_name("hub.log")
 
     @property
     def ledger(self) -> Path:
@@ -61,6 +94,11 @@ class Home:
     @property
     def trash(self) -> Path:
         return self.state / "trash"
+
+    @property
+    def rescued(self) -> Path:
+        """The files of boxes whose project folder had gone. Only the user removes them."""
+        return self.state / "rescued"
 
     @property
     def parcels(self) -> Path:

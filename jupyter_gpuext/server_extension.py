@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
 import re
+from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jupyter_server.auth.decorator import authorized, ws_authenticated
@@ -18,7 +21,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from .home import Home
 from .model.api import API_ROOT
-from .model.errors import GpuextError
+from .model.errors import GpuextError, Unreachable
 from .system import module_command, shell_words
 
 if TYPE_CHECKING:
@@ -32,6 +35,8 @@ _WAKE = re.compile("(/sessions/[^/]+)/wake")
 
 
 class Forwarder(APIHandler):
+    """The handler that passes one API request on to the hub."""
+
     auth_resource = "gpuext"
     _forwarding: asyncio.Task[None] | None = None
 
@@ -68,6 +73,9 @@ class Forwarder(APIHandler):
         if request.method == "GET" and path == "/sessions" and not has_had_hub(Home.find()):
             self.write("[]")  # every page asks, and that is no reason to start a hub
             return
+        if "notebook" in query:  # a page knows only the path under the server's root, and the hub only the real one
+            root = Path(self.settings["server_root_dir"]).expanduser()
+            query["key"] = os.path.realpath(root / query.pop("notebook").replace("\0", ""))
         try:
             hub = await asyncio.to_thread(ensure_hub, Home.find())
             headers = {**hub.headers, "Accept": request.headers.get("Accept", "*/*")}
@@ -84,7 +92,8 @@ class Forwarder(APIHandler):
         except (GpuextError, httpx.TransportError) as error:
             if not self._headers_written:
                 self.set_status(502)
-                self.write({"kind": "Unreachable", "message": str(error) or "The hub does not answer. Try again."})
+                failure = Unreachable("The hub does not answer. Try again.", code="hub_unreachable")
+                self.write(asdict((error if isinstance(error, GpuextError) else failure).info))
 
 
 class EventsSocket(WebSocketMixin, JupyterHandler, WebSocketHandler):

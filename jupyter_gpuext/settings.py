@@ -34,17 +34,19 @@ FOLDER_FILE = "gpuext.toml"
 MAX_FILE_BYTES = 64 * 1024
 #: A folder may lengthen the idle time up to this, whatever the user's own setting.
 FOLDER_IDLE_S = 3600
-LIMITS = ("idle", "budget", "max_time", "max_price")
-#: They are not a session's, so only `config.toml` sets them.
-LAPTOP_WIDE = ("monthly_cap", "webhook", "notify_after")
+LIMITS = ("idle", "away", "budget", "max_time", "max_price")
+#: Either of these takes the place of the default `away`.
+REPLACE_AWAY = ("budget", "max_time")
+#: The settings that belong to no session, so that only `config.toml` sets them.
+LAPTOP_WIDE = ("monthly_cap", "webhook", "share_webhook", "notify_after", "keep_ended", "keep_ended_gb")
 FILTERS = (
-    *("spot", "provider", "region", "max_price", "min_reliability", "secure"),
+    *("spot", "provider", "region", "max_price", "min_reliability", "secure", "community"),
     *("disk", "min_ram", "min_cpus", "min_net", "min_cuda", "sort"),
 )
 #: The metavar of a setting whose flag takes no value.
 SWITCH = "true|false"
 #: Their flags may be repeated. The values are then joined by line ends.
-REPEATED = ("secret", "data")
+REPEATED = ("include", "secret", "data")
 PATHS = ("ssh_config", "identity", "kubeconfig")
 #: What a job or a pod is asked for.
 OF_ALLOCATION = (
@@ -53,11 +55,22 @@ OF_ALLOCATION = (
 )
 #: The table of `config.toml` that holds the `command` provider's commands.
 COMMAND_TABLE = "command"
-_LISTS = ("gpu", "provider", "region", "secret", "setup", "checkpoint_exclude", "slurm_modules", "k8s_tolerations")
+_LISTS = (
+    "include",
+    "gpu",
+    "provider",
+    "region",
+    "secret",
+    "setup",
+    "checkpoint_exclude",
+    "slurm_modules",
+    "k8s_tolerations",
+)
 _TABLES = ("data", "k8s_selector", "k8s_labels", "k8s_annotations")
-FOLDER_MAY_SET = (*LIMITS, *FILTERS, "gpu", "checkpoint", "checkpoint_exclude", "autoreload", "image", "setup", "data")
-#: They say who may hold the user's data.
-_TRUST = ("provider", "region", "secure", "min_reliability")
+SAVING = ("checkpoint", "checkpoint_exclude", "save_loops")
+FOLDER_MAY_SET = (*LIMITS, *FILTERS, *SAVING, "gpu", "autoreload", "image", "setup", "data")
+#: The settings that say who may hold the user's data.
+_TRUST = ("provider", "region", "secure", "community", "min_reliability")
 
 V = TypeVar("V")
 
@@ -67,7 +80,9 @@ class Parsed(TraitType[V, str]):
 
     def __init__(self, parse: Callable[[str], V], default: str, metavar: str, help: str) -> None:
         super().__init__(default, allow_none=True, help=help)
-        self.parse, self.default_text, self.metavar = parse, default, metavar
+        self.parse = parse
+        self.default_text = default
+        self.metavar = metavar
 
     def validate(self, obj: Any, value: str | V) -> V:
         return self.parse(value) if isinstance(value, str) else value  # traitlets validates twice
@@ -75,7 +90,8 @@ class Parsed(TraitType[V, str]):
 
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if (word := text.strip().lower()) not in choices:
+        word = text.strip().lower()
+        if word not in choices:
             hint = suggestion(word, choices)
             raise UsageError(f"{quoted(text)} is not a choice here.{hint} Use {' or '.join(choices)}.")
         return word
@@ -89,6 +105,15 @@ def _line(text: str) -> str:
     return text.strip()
 
 
+def _lines(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(_line, text.split("\n"))))
+
+
+def absolute_paths(text: str, start: Path) -> str:
+    """Of a setting that has a path on each line."""
+    return "\n".join(os.path.abspath(start / os.path.expanduser(line)) for line in _lines(text))
+
+
 def _script(text: str) -> str:
     if len(text) > 20_000 or "\0" in text:
         raise UsageError("The script is over 20,000 characters, or is not text. Put it in a file, and run that.")
@@ -100,7 +125,8 @@ def _target(text: str) -> str:
 
 
 def _switch(text: str) -> bool:
-    if (word := text.strip().lower()) not in ("on", "off", "true", "false"):
+    word = text.strip().lower()
+    if word not in ("on", "off", "true", "false"):
         raise UsageError(f"{quoted(text)} is not a choice here. Use true or false.")
     return word in ("on", "true")
 
@@ -117,13 +143,15 @@ def _number(lowest: float, highest: float, unit: str = "") -> Callable[[str], fl
 
 
 def _nodes(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,3}", digits := text.strip()) or not 1 <= int(digits) <= MAX_NODES:
+    digits = text.strip()
+    if not re.fullmatch("[0-9]{1,3}", digits) or not 1 <= int(digits) <= MAX_NODES:
         raise UsageError(f"{quoted(text)} is not a number of nodes. Give a whole number from 1 to {MAX_NODES}.")
     return int(digits)
 
 
 def _deadline(text: str) -> float:
-    if (seconds := parse_duration(text)) is None:
+    seconds = parse_duration(text)
+    if seconds is None:
         raise UsageError("This cannot be off, since a box that never answers is billed. Give a time such as 20m.")
     return seconds
 
@@ -138,8 +166,13 @@ def _webhook(text: str) -> str:
 
 
 class Settings(HasTraits):
+    """Every setting, with its parser, its default and its help text."""
+
     gpu = Parsed[str](_target, "", "TARGET", "the target to use when none is given")
     idle = Parsed[float | None](parse_duration, "15m", "TIME", "sleep after this long with no work")
+    away = Parsed[float | None](
+        parse_duration, "24h", "TIME", "end a box that has not heard from the laptop for this long"
+    )
     budget = Parsed[Decimal | None](parse_money, "off", "USD", "stop when the session has cost this much")
     max_time = Parsed[float | None](parse_duration, "off", "TIME", "stop after holding boxes for this long")
     max_price = Parsed[Decimal | None](parse_money, "10", "USD", "the most to pay for a box per hour")
@@ -148,16 +181,22 @@ class Settings(HasTraits):
     )
     monthly_cap = Parsed[Decimal | None](parse_money, "off", "USD", "the most that this laptop spends in a month")
     webhook = Parsed[str](_webhook, "", "URL", "where to post news")
+    share_webhook = Parsed[bool](_switch, "false", SWITCH, "let boxes know it, to post while the laptop is away")
     notify_after = Parsed[float | None](parse_duration, "10m", "TIME", "a cell that ran this long is news when it ends")
+    keep_ended = Parsed[float | None](parse_duration, "30d", "TIME", "how long an ended session's variables are kept")
+    keep_ended_gb = Parsed[float](
+        _number(0, 100_000, "gb?"), "10", "GB", "the most that ended sessions' variables take"
+    )
     spot = Parsed[bool](_switch, "false", SWITCH, "allow interruptible offers; a cheaper on-demand one still wins")
     provider = Parsed[tuple[str, ...]](_names, "any", "P[,P]", "only these providers")
     region = Parsed[tuple[str, ...]](_names, "any", "R[,R]", "only these regions, such as us, eu or us-east-1")
     min_reliability = Parsed[float](_number(0, 1), "0.95", "SHARE", "the host's least reliability, where reported")
     secure = Parsed[bool](_switch, "false", SWITCH, "data centres only")
+    community = Parsed[bool](_switch, "false", SWITCH, "also RunPod's community hosts, which we may be unable to reach")
     disk = Parsed[float](_number(10, 16000, "gb?"), "50", "GB", "the size of the box's disk")
     min_ram = Parsed[float](_number(0, 100_000, "gb?"), "0", "GB", "the least main memory")
     min_cpus = Parsed[float](_number(0, 10_000), "0", "N", "the fewest virtual CPUs")
-    min_net = Parsed[float](_number(0, 900_000, "mbit"), "0", "MBIT", "the least download speed, where reported")
+    min_net = Parsed[float](_number(0, 900_000, "mbit"), "200", "MBIT", "the least download speed, where reported")
     min_cuda = Parsed[float](_number(0, 99), "12.1", "VERSION", "the oldest CUDA that the driver may stop at")
     sort = Parsed[str](_choice("price", "value"), "price", "price|value", "cheapest first, or most TFLOPS per dollar")
     wait = Parsed[float | None](parse_duration, "off", "TIME", "keep looking this long when nothing is in stock")
@@ -166,12 +205,21 @@ class Settings(HasTraits):
     volume = Parsed[str](_line, "", "NAME", "a volume of yours to mount, which pins the provider and the region")
     nodes = Parsed[int](_nodes, "1", "N", "this many boxes on one private network, for Ray and torchrun")
     checkpoint = Parsed[str](_choice("auto", "off"), "auto", "auto|off", "checkpoint after each cell")
+    save_loops = Parsed[str](_choice("on", "off"), "on", "on|off", "save plain loops and training while they run")
     checkpoint_exclude = Parsed[tuple[str, ...]](parse_exclusions, "", "VAR[,VAR]", "never save these; * is a wildcard")
+    keep_files = Parsed[float](
+        _number(0, 100_000, "GB"), "2GB", "SIZE", "the most that a checkpoint holds of the box's own files"
+    )
     store = Parsed[BucketAddress | None](parse_store, "laptop", "URL", "keep checkpoints in an s3, r2, gs or az bucket")
     notice_from = Parsed[str](_choice("auto", "aws", "gcp", "azure", "off"), "auto", "CLOUD", "who warns of preemption")
     autoreload = Parsed[str](_choice("on", "off"), "on", "on|off", "reload edited modules before each cell")
     env = Parsed[str](_line, "auto", "auto|image|PYTHON", "your packages, the host's python3, or that Python")
-    secret = Parsed[tuple[str, ...]](parse_names, "", "VAR", "give the box this environment variable; may be repeated")
+    secret = Parsed[tuple[str, ...]](
+        parse_names, "", "VAR", "give the box this environment variable, or .env; may be repeated"
+    )
+    include = Parsed[tuple[str, ...]](
+        _lines, "", "PATH", "let the box read this laptop path too, at the same path; may be repeated"
+    )
     setup = Parsed[str](_script, "", "SCRIPT", "shell commands to run in the folder on each new box")
     data = Parsed[dict[str, str]](
         parse_data, "", "PATH=URL", "have the box fetch this into the folder; may be repeated"
@@ -252,7 +300,8 @@ def read_table(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         hint = " A path with backslashes goes in single quotes." * bool(re.search(r'"[A-Za-z]:\\', text))
         raise UsageError(f'{path} is not valid TOML: {error}. Write each setting like idle = "30m".{hint}') from None
-    if str(version := table.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    version = table.pop("version", FORMAT_VERSION)
+    if str(version) != str(FORMAT_VERSION):
         raise UsageError(
             f"{path} says version = {quoted(version)}, and this release reads version {FORMAT_VERSION}. "
             "Correct it, or upgrade jupyter-gpuext."
@@ -267,7 +316,7 @@ def read_file(path: Path) -> dict[str, str]:
         if name == COMMAND_TABLE and isinstance(value, dict) and path.name != FOLDER_FILE:
             continue
         if name in _LISTS and isinstance(value, list):
-            value = ("\n" if name == "setup" else ",").join(map(str, value))
+            value = ("\n" if name in ("setup", "include") else ",").join(map(str, value))
         if name in _TABLES and isinstance(value, dict):
             value = "\n".join(f"{left}={right}" for left, right in value.items())
         if isinstance(value, (dict, list)):
@@ -277,6 +326,8 @@ def read_file(path: Path) -> dict[str, str]:
     for name in PATHS:
         if values.get(name):
             values[name] = str(path.parent / os.path.expanduser(values[name]))
+    if "include" in values:
+        values["include"] = absolute_paths(values["include"], path.parent)
     return values
 
 
@@ -285,17 +336,33 @@ def resolve(config_file: Path, folder: Path | None, flags: Mapping[str, str]) ->
     check(flags)
     if misplaced := [name for name in LAPTOP_WIDE if name in flags]:
         raise UsageError(f"{misplaced[0]} holds for the whole laptop. Set it in {config_file}.")
-    values, warnings = {name: text for name, text in read_file(config_file).items() if name not in LAPTOP_WIDE}, []
-    users, chosen = Settings(**values), set(values)
+    values = {name: text for name, text in read_file(config_file).items() if name not in LAPTOP_WIDE}
+    warnings = []
+    users = Settings(**values)
+    chosen = set(values)
     for name, text in read_file(folder / FOLDER_FILE).items() if folder else ():
         if name in flags:
             continue
-        if not (why := _why_not_from_folder(name, text, users, chosen)):
+        why = _why_not_from_folder(name, text, users, chosen)
+        if not why:
             values[name] = text
             continue
         way = "Put it" if name in LAPTOP_WIDE else "Use a flag, or put it"
         warnings.append(f"Ignored {name} in {FOLDER_FILE}: a folder's file cannot {why}. {way} in {config_file}.")
-    return {**values, **flags}, warnings
+    in_force = {**values, **flags}
+    if _replaces_away(in_force) and not _replaces_away({name: in_force[name] for name in {*chosen, *flags}}):
+        in_force.setdefault("away", SETTINGS["away"].default_text)  # or a folder's huge budget would lift it
+    return in_force, warnings
+
+
+def away_in_force(values: Mapping[str, str]) -> float | None:
+    """`values` are the settings that were chosen, as text."""
+    seconds: float | None = SETTINGS["away"].parse(values.get("away", SETTINGS["away"].default_text))
+    return None if "away" not in values and _replaces_away(values) else seconds
+
+
+def _replaces_away(values: Mapping[str, str]) -> bool:
+    return any(SETTINGS[name].parse(values[name]) is not None for name in REPLACE_AWAY if name in values)
 
 
 def _why_not_from_folder(name: str, text: str, users: Settings, chosen: set[str]) -> str | None:

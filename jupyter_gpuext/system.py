@@ -6,14 +6,18 @@ import contextlib
 import ctypes
 import errno
 import functools
+import hashlib
 import io
 import json
 import os
+import platform
 import re
 import secrets
 import shlex
 import shutil
 import signal
+import stat
+import struct
 import subprocess
 import sys
 import tempfile
@@ -24,6 +28,8 @@ from typing import Any
 
 import psutil
 
+from .retry import retry_blocking
+
 POSIX = os.name == "posix"
 LINUX = sys.platform == "linux"
 BOX_VARIABLE = "GPUEXT_BOX"
@@ -32,8 +38,19 @@ SAFE_READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O
 RAW_WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 _PAUSES_S = (0.01, 0.05, 0.2, 0.5, 1)
-_AT_CWD, _NO_REPLACE = -100, 1
-_LARGE_PAGE, _ADVISE_LARGE = 2 << 20, 14
+_AT_CWD = -100
+_NO_REPLACE = 1
+_READ_DATA = 1
+_SHARE_ALL_BUT_WRITING = 5
+_SHARING_VIOLATION = 32
+_NO_FOLLOW = 0x100
+_STATX_BIRTH = 0x800
+_STATX_BYTES = 256
+_STATX_BIRTH_AT = 80
+_DESKTOP_TRASH = re.compile(r"/(Trash/files|\.Trash(es|-[0-9]+)?|\$Recycle\.Bin)/", re.IGNORECASE)
+_LARGE_PAGE = 2 << 20
+_ADVISE_LARGE = 14
+_CLOCK_REALTIME_COARSE = 5
 _SHARED_FILESYSTEMS = re.compile(
     r"nfs|cifs|smb|afp|afs|9p|drvfs|v(irtio|box)|prl_|fuse(?!blk)|fakeowner|lustre|gpfs|ceph"
 )
@@ -64,6 +81,37 @@ def private_dir(path: Path) -> Path:
     return path
 
 
+def runtime_dir() -> Path:
+    """For files that need not outlast a boot. Others may be able to write there."""
+    places = [os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm"] if sys.platform == "linux" else []
+    return Path(next((place for place in places if place and os.path.isdir(place)), None) or tempfile.gettempdir())
+
+
+def is_own_dir(path: Path) -> bool:
+    """Whether it is this user's private folder, so that nobody else can have put anything in it."""
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and (
+        sys.platform == "win32" or (found.st_uid == os.getuid() and not found.st_mode & 0o077)
+    )
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a lock file of filelock's is held. filelock itself cannot open one on a read-only disk."""
+    if sys.platform == "win32":
+        return path.exists()
+    import fcntl
+
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
@@ -77,7 +125,8 @@ def write_atomically(path: Path, data: bytes | memoryview, *, durable: bool = Fa
             if durable:
                 file.flush()
                 _sync_through_cache(file.fileno())
-        _replace_patiently(staged, path)
+        # Windows refuses while another process, such as a virus scanner, has either file open.
+        retry_blocking(lambda: os.replace(staged, path), PermissionError, () if POSIX else _PAUSES_S)
     except BaseException:
         staged.unlink(missing_ok=True)
         raise
@@ -91,15 +140,6 @@ def _sync_through_cache(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
     os.fsync(fd)
-
-
-def _replace_patiently(source: Path, target: Path) -> None:
-    """Windows refuses while another process, such as a virus scanner, has either file open."""
-    for pause_s in () if POSIX else _PAUSES_S:
-        with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(pause_s)
-    return os.replace(source, target)
 
 
 def write_marker(path: Path, value: object) -> None:
@@ -116,7 +156,7 @@ def write_marker(path: Path, value: object) -> None:
 
 
 def read_marker(path: Path) -> Any:
-    """None if there is none."""
+    """The value that `write_marker` wrote, or None."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_bytes().partition(b"\n")[0])
     return None
@@ -166,11 +206,75 @@ def rename_unless_taken(source: str, target: str) -> None:
     if rename := c_function("renameat2"):
         if rename(_AT_CWD, os.fsencode(source), _AT_CWD, os.fsencode(target), _NO_REPLACE) == 0:
             return
-        if (error := c_error()).errno not in (errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP):
+        error = c_error()
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP):
             raise error
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
     os.rename(source, target)
+
+
+def has_writer(fd: int, *, or_reader: bool = False) -> bool | None:
+    """Whether any process has this file open for writing. None where the system does not tell."""
+    if sys.platform == "linux":
+        import fcntl
+
+        try:  # a read lease is granted only if there is no writer, and a write lease if there is nobody else
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # for a writer that comes meanwhile; SIGIO would end us
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK if or_reader else fcntl.F_RDLCK)
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except OSError as error:
+            return True if error.errno == errno.EAGAIN else None
+        return False
+    if sys.platform == "win32":
+        import msvcrt
+        from ctypes import wintypes
+
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.ReOpenFile.restype = wintypes.HANDLE
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(fd))
+        again = kernel.ReOpenFile(handle, _READ_DATA, _SHARE_ALL_BUT_WRITING, 0)
+        if again == wintypes.HANDLE(-1).value:
+            return True if ctypes.get_last_error() == _SHARING_VIOLATION else None
+        kernel.CloseHandle(wintypes.HANDLE(again))
+        return False
+    return None
+
+
+def files_open_for_writing(folder: str) -> set[str]:
+    """Those below `folder`, by a search of the processes that we may look into."""
+    found = set()
+    prefix = os.path.join(folder, "")
+    for process in psutil.process_iter() if POSIX else ():  # Windows itself refuses to replace an open file
+        with contextlib.suppress(psutil.Error, OSError):
+            for file in process.open_files():
+                if file.path.startswith(prefix) and _is_for_writing(process.pid, file):
+                    found.add(file.path)
+    return found
+
+
+def _is_for_writing(pid: int, file: Any) -> bool:
+    if mode := getattr(file, "mode", None):  # only on Linux
+        return bool(mode != "r")
+    words = [shutil.which("lsof") or "/usr/sbin/lsof", "-a", "-p", str(pid), "-d", str(file.fd), "-F", "a"]
+    lines = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True).stdout.splitlines()
+    return b"aw" in lines or b"au" in lines
+
+
+def system_id() -> str:
+    """The same for two processes only if they see the same files."""
+    boot = platform.node()
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    root = os.stat(os.path.abspath(os.sep))
+    return hashlib.sha256(f"{boot} {root.st_dev} {root.st_ino}".encode()).hexdigest()[:16]
+
+
+def file_clock_ns() -> int:
+    """No later than the time of a file that is written next. Linux stamps files by a clock that moves in ticks."""
+    if sys.platform == "linux":
+        return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+    return time.time_ns()
 
 
 def is_on_shared_disk(path: str) -> bool:
@@ -180,6 +284,54 @@ def is_on_shared_disk(path: str) -> bool:
         if mounts:
             return bool(_SHARED_FILESYSTEMS.match(max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype))
     return False
+
+
+def birth_ns(path: str, info: os.stat_result) -> int:
+    """When it was made, or 0 if its disk does not say. `info` is its `lstat`."""
+    if statx := c_function("statx"):
+        found = ctypes.create_string_buffer(_STATX_BYTES)
+        has_failed = statx(_AT_CWD, os.fsencode(path), _NO_FOLLOW, _STATX_BIRTH, found)
+        if not has_failed and struct.unpack_from("I", found)[0] & _STATX_BIRTH:
+            seconds, nanoseconds = struct.unpack_from("qI", found, _STATX_BIRTH_AT)
+            return int(seconds * 1_000_000_000 + nanoseconds)
+    return int(getattr(info, "st_birthtime", 0 if POSIX else info.st_ctime) * 1e9)
+
+
+def open_folder(path: Path) -> int | None:
+    """For `path_of_open_folder`. None on Windows, where it would forbid the rename."""
+    with contextlib.suppress(OSError):
+        return os.open(path, os.O_RDONLY) if POSIX else None
+    return None
+
+
+def path_of_open_folder(fd: int) -> str | None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "darwin":
+            import fcntl
+
+            return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+        return os.readlink(f"/proc/self/fd/{fd}")
+    return None
+
+
+def working_folders() -> list[Path]:
+    """The working folders of the processes that we may ask. Each follows a rename."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            found.append(Path(process.cwd()))
+    return found
+
+
+def working_folder() -> str | None:
+    """This process's working folder, or None once that has been deleted."""
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None
+
+
+def is_in_desktop_trash(path: Path) -> bool:
+    return bool(_DESKTOP_TRASH.search(path.as_posix()))
 
 
 def socket_dir() -> Path:
@@ -230,9 +382,11 @@ def module_command(module: str) -> list[str]:
 def write_launcher(stem: Path, argv: Sequence[str]) -> Path:
     """Write a program that runs `argv` with its own arguments added."""
     if POSIX:
-        path, text = stem, f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n'
+        path = stem
+        text = f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n'
     else:
-        path, text = stem.with_suffix(".cmd"), f"@{subprocess.list2cmdline(argv)} %*\n"
+        path = stem.with_suffix(".cmd")
+        text = f"@{subprocess.list2cmdline(argv)} %*\n"
     path.write_text(text)
     path.chmod(0o700)
     return path
@@ -290,7 +444,7 @@ def ancestor_pids() -> list[int]:
 
 
 def write_any_text() -> None:
-    """A pipe on Windows, or an old locale, has an encoding that lacks most characters."""
+    """Escape the characters that standard output cannot encode, as on a Windows pipe or in an old locale."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
 

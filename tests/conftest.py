@@ -1,14 +1,15 @@
 import contextlib
-import fnmatch
 import sys
 
 import pytest
 from hypothesis import settings
 
-from tests.support.kernel import OLD_PYTHON, ROOT
+from tests.support.clouds import Clouds
+from tests.support.host import SHAPES, Host
+from tests.support.kernel import OLD_PYTHON
 from tests.support.laptop import Laptop
-from tests.support.proxy import Proxy
-from tests.support.sshd import Sshd
+from tests.support.sandbox import why_no_sandbox
+from tests.support.waiting import new_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,28 +41,60 @@ def python(request):
     return OLD_PYTHON
 
 
-@pytest.fixture
-def sshd(tmp_path):
-    with contextlib.closing(Sshd(tmp_path / "host")) as sshd:
-        yield sshd
+@pytest.fixture(scope="session")
+def namespaces():
+    if reason := why_no_sandbox():
+        pytest.skip(reason)
 
 
 @pytest.fixture
-def proxy(sshd):
-    with contextlib.closing(Proxy(sshd.port)) as proxy:
-        yield proxy
+def host(namespaces, tmp_path):
+    """Root in a container, which shares no file and no process with the laptop."""
+    with contextlib.closing(Host(tmp_path / "container")) as host:
+        yield host
+
+
+@pytest.fixture(params=SHAPES)
+def each_host(request, namespaces, tmp_path):
+    """As `host`, and then a user with sudo on a VM."""
+    with contextlib.closing(Host(tmp_path / f"each-{request.param}", request.param)) as host:
+        yield host
 
 
 @pytest.fixture
-def over_ssh(sshd, proxy):
-    """Arguments for `attach`: OpenSSH behind the proxy, with a Python that has the packages already."""
-    return f"ssh://box --ssh-config {sshd.config_file(port=proxy.port)} --env {sys.executable}"
+def clouds(namespaces, tmp_path):
+    with Clouds(tmp_path / "clouds") as clouds:
+        for cloud in clouds:
+            cloud.transition_s = 0.05
+        yield clouds
+    assert clouds.violations == []
+
+
+@pytest.fixture
+def stranger(clouds, laptop):
+    """A laptop with no key. Its boxes use this Python, which has the packages already."""
+    laptop.env |= clouds.urls
+    laptop.home.create()
+    laptop.home.config_file.write_text(f"env = {sys.executable!r}\n")
+    return laptop
+
+
+@pytest.fixture
+def renter(clouds, stranger):
+    """With a key for each provider but AWS, whose simulator is slow to start."""
+    stranger.env |= {name: key for name, key in clouds.keys.items() if not name.startswith("AWS_")}
+    return stranger
+
+
+@pytest.fixture
+def signals():
+    """A folder for `gate` and `mark`, which every box sees at the same path."""
+    return new_signals()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    lines = (ROOT / "tests" / "slow.txt").read_text().splitlines()
-    by_id = {item.nodeid: item for item in items}
-    for pattern in (line for line in lines if line and not line.startswith("#")):
-        for name in fnmatch.filter(by_id, f"tests/{pattern}"):
-            by_id[name].add_marker(pytest.mark.slow)
+    for item in items:
+        for mark in item.iter_markers("slow_with"):
+            if hasattr(item, "callspec") and any(value in mark.args for value in item.callspec.params.values()):
+                item.add_marker(pytest.mark.slow)

@@ -21,6 +21,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the takeover tests run the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: |
@@ -30,7 +32,7 @@ jobs:
         with:
           node-version: 22
       - run: sudo apt-get update -qq
-      - run: scripts/test
+      - run: sudo -H env "PATH=$PATH" scripts/test # without root, the tests that need a box skip
 
   laptops:
     strategy:
@@ -74,5 +76,5 @@ jobs:
         with:
           node-version: 22
       - run: sudo apt-get update -qq
-      - run: scripts/setup dev
-      - run: ${{ matrix.command }}
+      - run: sudo -H env "PATH=$PATH" scripts/setup dev
+      - run: sudo -H env "PATH=$PATH" ${{ matrix.command }}

@@ -1,3 +1,4 @@
+import { HubError } from "./errors.js";
 import type { Actions, Checkpoint, CostReport, HubEvent, LogLine, OfferList, Outcome } from "./types.js";
 import type { Provider, Schemas, Session } from "./types.js";
 
@@ -13,22 +14,31 @@ export interface Following {
   signal?: AbortSignal;
 }
 
-export class HubError extends Error {
-  constructor(
-    readonly kind: string,
-    message: string,
-  ) {
-    super(message);
-  }
-}
+const WENT_AWAY = {
+  code: "hub_unreachable",
+  message: "The hub stopped in the middle of this. Look at the session, then try again.",
+};
 
-const WENT_AWAY = "The hub stopped in the middle of this. Look at the session, then try again.";
-
+/** One method for each route of the hub's REST API. */
 export class HubClient {
   constructor(private readonly send: Send) {}
 
   sessions(all = false): Promise<Session[]> {
     return this.json(`/sessions${all ? "?all=1" : ""}`);
+  }
+
+  /** Also one that has ended. `path` lies under the root of the Jupyter server that this client talks to. */
+  async sessionOfNotebook(path: string, kernel = ""): Promise<Session | undefined> {
+    return (await this.json<Session[]>(`/sessions?${new URLSearchParams({ all: "1", notebook: path, kernel })}`))[0];
+  }
+
+  /** The runs that have changed since that version. Those that are settled come without their outputs. */
+  output(session: string, since: number): Promise<Schemas["SessionOutput"]> {
+    return this.json(`/sessions/${encodeURIComponent(session)}/output?unsettled=1&since=${since}`);
+  }
+
+  async seen(session: string, request: Schemas["SeenRequest"]): Promise<void> {
+    await this.json(`/sessions/${encodeURIComponent(session)}/seen`, request);
   }
 
   checkpoints(session: string): Promise<Checkpoint[]> {
@@ -81,21 +91,18 @@ export class HubClient {
     const response = await this.request(path, body, { signal, headers: { Accept: "application/x-ndjson" } });
     for await (const line of lines(response, signal)) {
       const event = JSON.parse(line) as HubEvent;
-      if (event.error) throw new HubError(event.error.kind, event.error.message);
+      if (event.error) throw new HubError(event.error);
       if (event.outcome) return event.outcome;
       onEvent?.(event);
     }
-    throw new HubError("Unreachable", WENT_AWAY);
+    throw new HubError(WENT_AWAY);
   }
 
   private async request(path: string, body?: object, init: RequestInit = {}): Promise<Response> {
     const response = await this.send(path, body ? { ...init, method: "POST", body: JSON.stringify(body) } : init);
     if (response.ok) return response;
     const info = (await response.json().catch(() => ({}))) as Partial<Schemas["ErrorInfo"]>;
-    throw new HubError(
-      info.kind ?? `HTTP ${response.status}`,
-      info.message || `The server answered ${response.status}.`,
-    );
+    throw new HubError({ ...info, message: info.message || `The server answered ${response.status}.` });
   }
 }
 
@@ -104,7 +111,7 @@ export async function* lines(response: Response, signal?: AbortSignal): AsyncGen
   let rest = "";
   while (reader) {
     const { done, value } = await reader.read().catch((error: unknown) => {
-      throw signal?.aborted ? error : new HubError("Unreachable", WENT_AWAY);
+      throw signal?.aborted ? error : new HubError(WENT_AWAY);
     });
     if (done) return;
     const parts = (rest + value).split("\n");

@@ -1,4 +1,4 @@
-import type { Offer, Session } from "./types.js";
+import type { HubEvent, Offer, Session } from "./types.js";
 
 export function usd(amount: number): string {
   return amount > 0 && amount < 0.005 ? "<$0.01" : `$${amount.toFixed(2)}`;
@@ -15,7 +15,8 @@ export function memory(count: number): string {
 
 export function duration(seconds: number): string {
   const whole = Math.max(0, Math.round(seconds));
-  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  const hours = Math.floor(whole / 3600);
+  const minutes = Math.floor(whole / 60) % 60;
   const parts = hours
     ? [`${hours}h`, minutes && `${minutes}m`]
     : [minutes && `${minutes}m`, whole % 60 && `${whole % 60}s`];
@@ -62,8 +63,13 @@ export function totalPerHour(sessions: readonly Session[]): number {
   return prices.reduce((sum, one) => sum + one.price_per_hour, 0);
 }
 
-export function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
+/** The text of a `news` event. That of `sleepy` is written here, since an editor has a button in place of a verb. */
+export function newsText({ news, text }: HubEvent, session: Session | undefined): string {
+  if (!session) return text ?? "";
+  if (news !== "sleepy") return `${session.name}: ${text}`;
+  const when = session.sleeps_in_seconds ? `in ${duration(session.sleeps_in_seconds)}` : "soon";
+  const risks = session.at_risk.length ? ` At risk: ${session.at_risk.join("; ")}.` : "";
+  return `${session.name} is idle, and sleeps ${when}.${risks}`;
 }
 
 /** What a cluster charges for a job or a pod is not known to us. */

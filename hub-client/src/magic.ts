@@ -1,3 +1,6 @@
+import { HubError } from "./errors.js";
+import type { Outcome, Schemas } from "./types.js";
+
 /** IPython would evaluate what is in braces or follows a dollar sign, and a line break would start a statement. */
 const UNSAFE = /[{}$"\p{Cc}\u2028\u2029]|\\$/u;
 
@@ -6,19 +9,28 @@ export function magicLine(...words: string[]): string {
     if (UNSAFE.test(word)) throw new Error("A name here cannot hold braces, dollar signs, quotes or line breaks.");
     return /^[\w.,:/@=+-]+$/.test(word) ? word : `"${word}"`;
   });
-  return ["%gpu", ...quoted].join(" ");
+  return ["%gpu", ...quoted, "--json"].join(" ");
 }
 
-/** By its text, as that is all of an error that comes through a kernel. */
-export function asksResumeOrFresh(error: Error): boolean {
-  return /--resume\b.*--fresh/.test(error.message);
+/** As words of a `%gpu` line. */
+export function flagWord(name: string): string {
+  return `--${name.replaceAll("_", "-")}`;
 }
 
-export function lacksMagic(errorText: string): boolean {
-  return /magic function .*gpu.* not found/.test(errorText);
+/** Reads what a `%gpu … --json` line has printed. `failure` is the kernel's text if the line raised. */
+export function magicOutcome(stdout: string, failure?: string): Outcome {
+  // A cell that `--resume` follows may print after it.
+  const printed = parseJson<Outcome & { error?: Schemas["ErrorInfo"] }>(stdout.slice(0, stdout.indexOf("\n}") + 2));
+  if (printed?.error) throw new HubError(printed.error);
+  if (printed) return { ...printed, warnings: [...printed.warnings, ...(failure ? [failure] : [])] };
+  const step = "Install or upgrade jupyter-gpuext in the kernel's environment, and restart it.";
+  throw new Error(`This notebook's kernel did not run \`%gpu\`. ${step}\n${failure ?? ""}`.trim());
 }
 
-/** Without the line that says what is being rented, which the user has agreed to. */
-export function warningsAmong(stderrLines: readonly string[]): string[] {
-  return stderrLines.filter((line) => line && !line.startsWith("Renting "));
+export function parseJson<T>(text: string): T | undefined {
+  try {
+    return JSON.parse(text) as T;
+  } catch {
+    return undefined;
+  }
 }

@@ -1,4 +1,5 @@
-import type { Offer, Schemas } from "./types.js";
+import { Declined } from "./errors.js";
+import type { Offer, Outcome, Schemas } from "./types.js";
 
 export interface OfferFilter {
   gpu: string;
@@ -10,10 +11,25 @@ export interface OfferFilter {
 
 export const ANY_OFFER: OfferFilter = { gpu: "", count: 1, spot: false, provider: "", maxPrice: "" };
 
+/** What can go wrong with the laptop away: a mark for a list, and what it means. */
+export function cautions(offer: Offer): { mark: string; meaning: string }[] {
+  const all = [
+    offer.guarded === false && {
+      mark: "unguarded",
+      meaning: "It cannot end itself, so it is billed while the laptop is away.",
+    },
+    offer.keeps_work === false && {
+      mark: "keeps no work",
+      meaning: "If the laptop stays away for a day, it is destroyed with any work that is not home.",
+    },
+  ];
+  return all.filter((one) => one !== false);
+}
+
 /** Each is least for the best offer. One that does not say comes last. */
 const ORDERS = {
-  price: (offer: Offer) => offer.price_per_hour,
-  value: (offer: Offer) => -(offer.tflops_per_dollar ?? 0),
+  price: (offer: Offer) => offer.price_per_hour * offer.handicap,
+  value: (offer: Offer) => -(offer.tflops_per_dollar ?? 0) / offer.handicap,
   speed: (offer: Offer) => -(offer.tflops ?? 0),
   memory: (offer: Offer) => -(offer.gpu_memory_gb ?? 0),
   reliability: (offer: Offer) => -(offer.reliability ?? 0),
@@ -31,7 +47,8 @@ export function offersRequest(filter: OfferFilter): Partial<Schemas["OffersReque
 
 /** Applies the filter once more, so that the list follows it before the hub has answered. */
 export function arrange(offers: readonly Offer[], filter: OfferFilter, order: OfferOrder): Offer[] {
-  const [cap, key] = [Number(filter.maxPrice.trim() || NaN), ORDERS[order]];
+  const cap = Number(filter.maxPrice.trim() || NaN);
+  const key = ORDERS[order];
   const passes = (offer: Offer) =>
     (filter.spot || !offer.spot) &&
     (!filter.provider || offer.provider === filter.provider) &&
@@ -53,16 +70,23 @@ export function attachWords(offer: Offer, filter: OfferFilter): string[] {
 
 const PLAN_HOLDS_MS = 60_000;
 
-/** A question may stay open for hours. Then the plan is made again, and shown again if its offer has changed. */
-export async function agreesToPlan(
-  plan: () => Promise<string>,
-  agrees: (text: string) => Promise<unknown>,
-): Promise<boolean> {
-  for (let text = await plan(); ;) {
-    const [askedAtMs, offer] = [Date.now(), text.split("\n")[0]];
-    if (!(await agrees(text))) return false;
-    if (Date.now() - askedAtMs < PLAN_HOLDS_MS) return true;
-    text = await plan();
-    if (text.split("\n")[0] === offer) return true;
-  }
+/**
+ * Returns a check to await before each attempt to rent. It throws unless the user agrees to the dry run's first offer.
+ * A dialog may stay open for hours, so an old plan is made again, and shown again if its offer has changed.
+ */
+export function priceConsent(
+  dryRun: () => Promise<Outcome>,
+  agrees: (plan: Outcome) => Promise<unknown>,
+): () => Promise<void> {
+  let agreed = "";
+  let plannedAtMs = 0;
+  return async () => {
+    while (!agreed || Date.now() - plannedAtMs >= PLAN_HOLDS_MS) {
+      const plan = await dryRun();
+      plannedAtMs = Date.now();
+      const offer = `${plan.offers?.[0]?.id} ${plan.offers?.[0]?.price_per_hour}`;
+      if (offer !== agreed && !(await agrees(plan))) throw new Declined();
+      agreed = offer;
+    }
+  };
 }

@@ -12,7 +12,7 @@ export interface components {
             outcome: components["schemas"]["Outcome"] | null;
             error: components["schemas"]["ErrorInfo"] | null;
             usage: components["schemas"]["Usage"] | null;
-            news: ("finished" | "limit_reached" | "near_limit" | "preempted" | "release_failed" | "sleepy" | "stray" | "unguarded") | null;
+            news: ("finished" | "limit_reached" | "near_limit" | "preempted" | "release_failed" | "silent" | "sleepy" | "stray" | "unguarded") | null;
         };
         State: "asleep" | "busy" | "ended" | "failed" | "ready" | "reconnecting" | "recovering" | "releasing" | "starting";
         Prompt: {
@@ -33,7 +33,12 @@ export interface components {
                 [key: string]: string;
             };
             trash: components["schemas"]["TrashedFile"][];
+            holdings: components["schemas"]["Holding"][];
             offers: components["schemas"]["OfferInfo"][];
+            worst_case_usd: number | null;
+            files: components["schemas"]["OwnFile"][];
+            summary: string;
+            notes: string[];
         };
         SessionInfo: {
             name: string;
@@ -76,6 +81,8 @@ export interface components {
             wakes_at_most: number | null;
             conflicts: string[];
             workers: string[];
+            away_seconds: number | null;
+            not_run: string[];
         };
         CheckpointInfo: {
             id: string;
@@ -94,6 +101,10 @@ export interface components {
             remade_bytes: number;
             loop: string | null;
             store: string | null;
+            expires: boolean;
+            ended: string | null;
+            files_bytes: number;
+            repeats: string | null;
         };
         OfferInfo: {
             id: string;
@@ -123,6 +134,10 @@ export interface components {
             total: number | null;
             saving_percent: number | null;
             saving_against: string | null;
+            guarded: boolean | null;
+            keeps_work: boolean | null;
+            needs_login: boolean;
+            handicap: number;
         };
         StoppedBox: {
             box_id: string;
@@ -155,6 +170,7 @@ export interface components {
             journal: string;
             last_seq: number;
             cell: string | null;
+            in_cells: string[];
         };
         TrashedFile: {
             path: string;
@@ -162,9 +178,36 @@ export interface components {
             replaced: string;
             bytes: number;
         };
+        Holding: {
+            what: string;
+            place: string;
+            session: string | null;
+            bytes: number | null;
+            usd_per_day: number;
+            only_copy: boolean;
+            fate: "asks" | "freed" | "frees" | "kept";
+        };
+        OwnFile: {
+            path: string;
+            kind: string;
+            bytes: number;
+            not_kept: string | null;
+        };
         ErrorInfo: {
             kind: string;
             message: string;
+            code: string;
+            hint: components["schemas"]["Hint"] | null;
+        };
+        Hint: {
+            text: string;
+            steps: components["schemas"]["Step"][];
+        };
+        Step: {
+            label: string;
+            verb: string | null;
+            argument: string | null;
+            flag: string | null;
         };
         HubInfo: {
             version: string;
@@ -197,6 +240,7 @@ export interface components {
             secrets: {
                 [key: string]: string;
             };
+            secrets_of_cells: string[];
         };
         ClientContext: {
             python: string;
@@ -217,6 +261,12 @@ export interface components {
             unfetchable: {
                 [key: string]: string;
             };
+            switches: {
+                [key: string]: string;
+            };
+            login_places: {
+                [key: string]: string;
+            };
         };
         Editable: {
             name: string;
@@ -228,6 +278,41 @@ export interface components {
         LogLine: {
             time: string;
             text: string;
+        };
+        SessionOutput: {
+            runs: components["schemas"]["CellRun"][];
+            ids: string[];
+            version: number;
+            is_busy: boolean;
+        };
+        CellRun: {
+            id: string;
+            cell_id: string | null;
+            count: number | null;
+            code: string;
+            state: "error" | "not_run" | "ok" | "running" | "waiting";
+            outputs: Record<string, never>[];
+            follows: boolean;
+            source_crc: number;
+            queued_at: number;
+            is_settled: boolean;
+        };
+        SeenRequest: {
+            shown: string[];
+            settled: string[];
+        };
+        Action: {
+            yes: boolean;
+            interrupt: boolean;
+            environ: {
+                [key: string]: string;
+            } | null;
+            provider_environ: {
+                [key: string]: string;
+            };
+            secrets: {
+                [key: string]: string;
+            };
         };
         SetRequest: {
             yes: boolean;
@@ -242,19 +327,6 @@ export interface components {
                 [key: string]: string;
             };
             options: {
-                [key: string]: string;
-            };
-        };
-        Action: {
-            yes: boolean;
-            interrupt: boolean;
-            environ: {
-                [key: string]: string;
-            } | null;
-            provider_environ: {
-                [key: string]: string;
-            };
-            secrets: {
                 [key: string]: string;
             };
         };
@@ -345,6 +417,22 @@ export interface components {
             restore: boolean;
             version: string | null;
         };
+        FilesRequest: {
+            yes: boolean;
+            interrupt: boolean;
+            environ: {
+                [key: string]: string;
+            } | null;
+            provider_environ: {
+                [key: string]: string;
+            };
+            secrets: {
+                [key: string]: string;
+            };
+            get: string[];
+            to: string;
+            home: string;
+        };
         ForwardRequest: {
             yes: boolean;
             interrupt: boolean;
@@ -373,6 +461,8 @@ export interface components {
                 [key: string]: string;
             };
             keep: boolean;
+            prepare: boolean;
+            loaded: string | null;
         };
         CostReport: {
             total: number;
@@ -386,6 +476,7 @@ export interface components {
             monthly_cap: number | null;
             rent_or_buy: components["schemas"]["RentOrBuy"] | null;
             estimate: boolean;
+            range: components["schemas"]["Range"] | null;
         };
         Spend: {
             hours: number;
@@ -413,10 +504,22 @@ export interface components {
             rent_per_month: number;
             months_to_pay_off: number | null;
         };
+        Range: {
+            low: number;
+            high: number;
+            unseen_ends: number;
+        };
         ProviderRequest: {
             provider_environ: {
                 [key: string]: string;
             };
+        };
+        CleanRequest: {
+            provider_environ: {
+                [key: string]: string;
+            };
+            dry_run: boolean;
+            yes: boolean;
         };
         GatewayInfo: {
             port: number;
@@ -454,6 +557,7 @@ export interface components {
             notice_s: number;
             can_stop: boolean;
             stop_keeps_disk: "always" | "never" | "on-demand";
+            storage_apart: "always" | "never" | "spot" | "without a volume";
             volumes: boolean;
             private_network: boolean;
             self_release: "account key" | "instance key" | "none" | "power off";
@@ -482,6 +586,17 @@ export interface components {
         };
         Answer: {
             value: string | null;
+        };
+        LooseEnds: {
+            has_any: boolean;
+        };
+        ViaRequest: {
+            attach: components["schemas"]["AttachRequest"];
+            host: string;
+            notebook: string;
+            output: string;
+            python: string | null;
+            yes: boolean;
         };
     };
     responses: never;

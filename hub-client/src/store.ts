@@ -1,5 +1,5 @@
 import type { HubClient } from "./client.js";
-import { messageOf } from "./format.js";
+import { messageOf } from "./errors.js";
 import type { HubEvent, Session, Usage } from "./types.js";
 
 /** Opens the hub's event stream, and returns how to close it. */

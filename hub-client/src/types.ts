@@ -1,8 +1,10 @@
 import type { components } from "./schema.js";
 
 export type Schemas = components["schemas"];
+export type CellRun = Schemas["CellRun"];
 export type Checkpoint = Schemas["CheckpointInfo"];
 export type CostReport = Schemas["CostReport"];
+export type Hint = Schemas["Hint"];
 export type HubEvent = Schemas["Event"];
 export type LogLine = Schemas["LogLine"];
 export type Offer = Schemas["OfferInfo"];
@@ -12,11 +14,13 @@ export type Prompt = Schemas["Prompt"];
 export type Provider = Schemas["ProviderInfo"];
 export type Session = Schemas["SessionInfo"];
 export type Spend = Schemas["Spend"];
+export type Step = Schemas["Step"];
 export type Usage = Schemas["Usage"];
 
 /** What each action on a session takes. */
 export interface Actions {
   set: Schemas["SetRequest"];
+  interrupt: Schemas["Action"];
   sleep: Schemas["Action"];
   wake: Schemas["Action"];
   checkpoint: Schemas["Action"];

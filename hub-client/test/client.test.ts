@@ -1,7 +1,16 @@
 import { afterEach, expect, test, vi } from "vitest";
-import { agreesToPlan, ANY_OFFER, arrange, duration, HubClient, HubStore } from "../src/index.js";
-import { askPlace, magicLine, offersRequest, usd } from "../src/index.js";
-import type { HubEvent, Offer, OpenEvents } from "../src/index.js";
+import { ANY_OFFER, arrange, cautions, duration, HubClient, HubStore } from "../src/index.js";
+import {
+  askPlace,
+  followingHints,
+  HubError,
+  magicLine,
+  magicOutcome,
+  offersRequest,
+  priceConsent,
+  usd,
+} from "../src/index.js";
+import type { HubEvent, Offer, OpenEvents, Outcome, Step } from "../src/index.js";
 
 afterEach(() => vi.useRealTimers());
 
@@ -26,8 +35,9 @@ test("an action's lines may be cut anywhere, also inside a character", async () 
 });
 
 test("a failure carries the hub's words, and a stream that breaks off is one", async () => {
-  const refusing = new HubClient(async () => Response.json({ kind: "NotFound", message: "No such." }, { status: 404 }));
-  await expect(refusing.logs("a")).rejects.toMatchObject({ kind: "NotFound", message: "No such." });
+  const error = { code: "not_found", message: "No such.", hint: { text: "Attach first.", steps: [] } };
+  const refusing = new HubClient(async () => Response.json(error, { status: 404 }));
+  await expect(refusing.logs("a")).rejects.toMatchObject({ code: "not_found", message: "No such. Attach first." });
   await expect(streamed().act("a", "down")).rejects.toThrow("in the middle of this");
 });
 
@@ -51,7 +61,13 @@ test("the store fetches everything anew after a lost stream", async () => {
 });
 
 test("offers are filtered and sorted, with those that do not say last", () => {
-  const offer = (id: string, price_per_hour: number, more = {}) => ({ id, price_per_hour, gpu_count: 1, ...more });
+  const offer = (id: string, price_per_hour: number, more = {}) => ({
+    id,
+    price_per_hour,
+    gpu_count: 1,
+    handicap: 1,
+    ...more,
+  });
   const offers = [
     offer("plain", 2),
     offer("fast", 3, { tflops: 900 }),
@@ -66,8 +82,18 @@ test("offers are filtered and sorted, with those that do not say last", () => {
   expect(offersRequest({ ...ANY_OFFER, gpu: " RTX 4090", count: 2 }).gpu).toBe("RTX 4090:2");
 });
 
+test("an offer with a risk is marked, and is ranked with the hub's handicap", () => {
+  const offers = [
+    { id: "risky", price_per_hour: 1, gpu_count: 1, guarded: false, keeps_work: false, handicap: 1.1 },
+    { id: "safe", price_per_hour: 1.05, gpu_count: 1, guarded: true, keeps_work: true, handicap: 1 },
+    { id: "dear", price_per_hour: 1.2, gpu_count: 1, guarded: null, keeps_work: null, handicap: 1 },
+  ] as Offer[];
+  expect(arrange(offers, ANY_OFFER, "price").map((one) => one.id)).toEqual(["safe", "risky", "dear"]);
+  expect(offers.map((one) => cautions(one).map(({ mark }) => mark))).toEqual([["unguarded", "keeps no work"], [], []]);
+});
+
 test("nothing that IPython would run gets into a magic line", () => {
-  expect(magicLine("attach", "RTX 4090", "--spot")).toBe('%gpu attach "RTX 4090" --spot');
+  expect(magicLine("attach", "RTX 4090", "--spot")).toBe('%gpu attach "RTX 4090" --spot --json');
   for (const word of ["{print(1)}", "$x", "a\nprint(1)", 'a" --yes "', "a\u2028b"]) {
     expect(() => magicLine("attach", word)).toThrow("cannot hold");
   }
@@ -97,10 +123,42 @@ test("a stream that never opens is tried ever less often, and a failed fetch is 
 
 test("a price that has changed while its question was open is shown again", async () => {
   vi.useFakeTimers();
-  const [plans, shown] = [["At 1.", "At 2.", "At 2.\nOf 3 offers."], [] as string[]];
-  const slowly = async (text: string) => (vi.advanceTimersByTime(61_000), shown.push(text));
-  expect(await agreesToPlan(async () => plans.shift()!, slowly)).toBe(true);
-  expect([shown, plans]).toEqual([["At 1.", "At 2."], []]);
+  const prices = [1, 2, 2];
+  const shown: string[] = [];
+  const dryRun = async () => {
+    const price_per_hour = prices.shift();
+    return { message: `At ${price_per_hour}.`, offers: [{ id: "o", price_per_hour }] } as Outcome;
+  };
+  const checkPrice = priceConsent(dryRun, async ({ message }) => (vi.advanceTimersByTime(61_000), shown.push(message)));
+  await checkPrice();
+  await checkPrice();
+  expect([shown, prices]).toEqual([["At 1.", "At 2."], []]);
+});
+
+test("a hint's steps are offered if the editor can take them, and no button agrees to every question", async () => {
+  const failure = (...steps: Partial<Step>[]) =>
+    new HubError({ message: "No.", hint: { text: "Add a flag.", steps: steps as Step[] } });
+  const errors = [
+    failure({ label: "Ask again", flag: "yes" }),
+    failure({ label: "Help", verb: "help" }, { label: "Add a key", verb: "login", argument: "vast" }),
+    failure({ label: "Resume", flag: "resume" }),
+    failure({ label: "Help", verb: "help" }),
+  ];
+  const attempt = vi.fn<(flags: string[]) => Promise<void>>(() => Promise.reject(errors.shift()));
+  const choose = vi.fn(async (_: string, labels: string[]) => labels[0]);
+  const login = vi.fn();
+  await expect(followingHints(attempt, { choose, verbs: { login } })).rejects.toThrow("No. Add a flag.");
+  expect(choose.mock.calls).toEqual(["Ask again", "Add a key", "Resume"].map((label) => ["No.", [label]]));
+  expect(attempt.mock.calls.flat()).toEqual([[], [], [], ["resume"]]);
+  expect(login.mock.calls).toMatchObject([[{ argument: "vast" }]]);
+});
+
+test("what a magic line printed is read as data, whatever follows it", () => {
+  const printed = (document: object) => `${JSON.stringify(document, null, 2)}\n`;
+  const outcome = { message: "Attached.", session: { name: "}" }, warnings: [] };
+  expect(magicOutcome(printed(outcome) + printed({ error: { message: "From a cell." } }))).toEqual(outcome);
+  expect(() => magicOutcome(printed({ error: { code: "usage", message: "No." } }), "No.")).toThrow(HubError);
+  expect(() => magicOutcome("", "Unbekannt.")).toThrow(/Install or upgrade jupyter-gpuext.*Unbekannt/s);
 });
 
 test("a place is asked for its address, and a cluster for its GPUs too", async () => {

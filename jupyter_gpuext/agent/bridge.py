@@ -10,9 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 
-from ..environment import image_environ
-from ..link.messages import LANE_SOCKET
+from ..environment.box import image_environ
+from ..protocol import BULK_SOCKET
 from ..system import BOX_VARIABLE, is_alive, spawn_detached
+from .host import cgroup
 from .layout import SOCKET, Layout
 from .pipe import dial, join
 
@@ -29,41 +30,53 @@ def become_agent(layout: Layout) -> None:
 
 
 def start(layout: Layout) -> None:
-    """It knocks at a side door, since a connection to the main one takes the place of the hub's."""
-    _reach(layout, LANE_SOCKET).close()
+    """It tries the bulk socket, since a connection to the main one takes the place of the hub's."""
+    _reach(layout, BULK_SOCKET).close()
 
 
-def _reach(layout: Layout, door: str) -> socket.socket:
+def _reach(layout: Layout, address: str) -> socket.socket:
     """After a boot, the guard and a hub may both come to start the agent."""
-    if agent := dial(door):
+    agent = dial(address)
+    if agent:
         return agent
     with open(layout.state / "start.lock", "w") as lock:
         with contextlib.suppress(OSError):  # some network filesystems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
-        return dial(door) or _spawn(layout, door)
+        return dial(address) or _spawn(layout, address)
 
 
 def _agent(layout: Layout) -> tuple[list[str], dict[str, str]]:
     inherited = image_environ.applied() if layout.plan["is_rented"] else os.environ
+    path = _with_programs_below(layout, inherited.get("PATH", os.defpath))
     environ = {
+        **(cgroup.thread_limits() if layout.plan["is_rented"] else {}),
         **{name: value for name, value in inherited.items() if not name.startswith("SSH_")},
         BOX_VARIABLE: layout.box_id,
         "VIRTUAL_ENV": str(layout.env),
-        "PATH": f"{layout.env}/bin:{layout.conda}/bin:{inherited.get('PATH', os.defpath)}",
+        "PATH": f"{layout.env}/bin:{layout.conda}/bin:{path}",
     }
     # Names must mean the same as on the laptop, whatever the login's locale.
     return [str(layout.env / "bin" / "python"), "-X", "utf8", "-m", "jupyter_gpuext.agent", "serve"], environ
 
 
-def _spawn(layout: Layout, door: str) -> socket.socket:
+def _with_programs_below(layout: Layout, path: str) -> str:
+    """Those of the Python that `--env` names, such as `torchrun`, as if its environment had been activated."""
+    try:
+        folder = os.fsdecode((layout.env / "programs-below").read_bytes())
+    except FileNotFoundError:
+        return path
+    return path if folder in path.split(":") else f"{folder}:{path}"
+
+
+def _spawn(layout: Layout, address: str) -> socket.socket:
     argv, environ = _agent(layout)
     pid = spawn_detached(argv, cwd=layout.state, log=layout.log, environ=environ)
-    return _wait_for(layout, door, lambda: is_alive(pid))
+    return _wait_for(layout, address, lambda: is_alive(pid))
 
 
-def _wait_for(layout: Layout, door: str, may_come: Callable[[], bool]) -> socket.socket:
+def _wait_for(layout: Layout, address: str, may_come: Callable[[], bool]) -> socket.socket:
     deadline = time.monotonic() + START_TIMEOUT_S
-    while not (agent := dial(door)):
+    while not (agent := dial(address)):
         if not may_come() or time.monotonic() > deadline:
             sys.exit(f"the agent did not start: {layout.log.read_text(errors='replace')[-500:]}")
         time.sleep(0.01)

@@ -7,14 +7,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..model.box_files import ONLY_COLLECTING
 from ..model.guard import Way
 from ..model.roster import WORKER_FILE
 
 #: In `state`, where the agent and the bridge start. Relative, because a socket's path may have only about 100 bytes.
 SOCKET = "agent.sock"
+#: All that we keep in the box's root beside `work`. Another name there is what `../../NAME` means in the folder.
+OUR_PARTS = frozenset(("state", "env", "conda", "code", "code.zip", "unpacking", "included", "sent", "tools"))
 
 
 class Layout:
+    """The paths in the box's root, and the plan that the hub left there."""
+
     def __init__(self) -> None:
         root = Path(sys.prefix).resolve().parent
         self.state = root / "state"
@@ -25,9 +30,14 @@ class Layout:
         self.own_way: Way | None = allocation.get("way")
         #: The scheduler starts the agent, and nothing else may.
         self.is_job: bool = allocation.get("kind") == "job"
-        self.folder: Path = root / "work" / self.plan["folder"]
+        self.work = root / "work"
+        self.folder: Path = self.work / self.plan["folder"]
         #: A node of a group that runs no cells, and so needs no kernel.
         self.is_worker = (self.state / WORKER_FILE).exists()
+        #: The machine may be too small for the variables, and a kernel that died of them would drop their checkpoint.
+        self.only_collects: bool = self.plan["is_rented"] and Path(ONLY_COLLECTING).exists()
+        #: The copies of what `--include` names.
+        self.included = root / "included"
         self.conda = root / "conda"
         self.env = root / "env"
         self.log = self.state / "agent.log"
@@ -36,11 +46,13 @@ class Layout:
         self.abandon = self.state / "abandon"
         #: While this file exists, the kernel leaves edited modules as they are.
         self.no_autoreload = self.state / "no-autoreload"
+        #: Where a new kernel starts, below the folder.
+        self.start = self.state / "start"
         #: The patterns of `checkpoint_exclude`.
         self.exclusions = self.state / "exclusions"
-        #: While this file exists, a `resumable` loop saves at its next boundary, and does as the file says.
+        #: When plain loops save: "paced", only if "asked", or "never".
+        self.loop_saves = self.state / "loop-saves"
+        #: While this file exists, the running cell saves at its next safe point, and does as the file says.
         self.loop_order = self.state / "loop-order"
         #: While this file exists, the box has been told that it is about to be taken away.
         self.notice = self.state / "notice"
-        #: Above the folder, where git finds it, and where it is not in the way of a repository that a cell makes.
-        self.git_stub = self.folder.parent / ".git"

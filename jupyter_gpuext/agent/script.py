@@ -15,14 +15,15 @@ from typing import IO, TextIO
 
 from ..environment import on_import
 from ..model.errors import GpuextError
+from ..resumable import host
+from .kernel.loop_hosts import ScriptHost
+from .kernel.termination import survive_sigterm_on_notice
 from .layout import Layout
-from .loop_hosts import ScriptHost
-from .resuming.host import Halted
-from .termination import outlast_notice
 
 
 def run(argv: list[str]) -> None:
-    """Called in a cell, whose output the script's becomes."""
+    """Called in a cell, which shows the script's output."""
+    host.explicit()  # the script answers an order itself
     pipe = subprocess.PIPE
     with subprocess.Popen(
         [sys.executable, "-u", "-m", __name__, *argv], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
@@ -52,14 +53,16 @@ def _pump(source: IO[bytes], sink: TextIO) -> None:
 def _become_script() -> None:
     on_import.install()
     layout = Layout()
-    outlast_notice(layout.notice)
+    survive_sigterm_on_notice(layout.notice)
     sys.argv = sys.argv[1:]
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
-    script.__file__ = path = os.path.abspath(sys.argv[0])
+    script = types.ModuleType("__main__")
+    sys.modules["__main__"] = script
+    path = os.path.abspath(sys.argv[0])
+    script.__file__ = path
     ScriptHost(vars(script), layout).install()
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
-    except Halted as halted:
+    except host.Halted as halted:
         sys.exit(str(halted))
     except Exception as error:
         traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)

@@ -7,13 +7,14 @@ import importlib
 import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from .buffers import OUT_OF_BAND_BYTES, OutOfBand, fill
-from .manifest import CHUNK_BYTES, Blob
-from .regions import Region
-from .survey import Survey
+from .pickling.regions import Region
+from .pickling.save_context import SaveContext
+from .storage.manifest import CHUNK_BYTES, Blob
 
 #: With more views than this, two whose spans cross are taken to overlap.
 _COMPARED_VIEWS = 64
@@ -24,8 +25,9 @@ def numpy() -> Any:
     return importlib.import_module("numpy")
 
 
-def reduce_array(array: Any, survey: Survey) -> Any:
-    np, kind = numpy(), type(array)
+def reduce_array(array: Any, context: SaveContext) -> Any:
+    np = numpy()
+    kind = type(array)
     if array.dtype.hasobject or not array.nbytes:
         return NotImplemented
     if kind is not np.ndarray and kind is not np.memmap:
@@ -33,12 +35,12 @@ def reduce_array(array: Any, survey: Survey) -> Any:
             return NotImplemented
         return np.ndarray.view, (_plain(array), kind), getattr(array, "__dict__", None) or None, None, None, set_vars
     writeable = array.flags.writeable
-    if id(array) in survey.unshared:
+    if id(array) in context.unshared:
         return *_reduce_copy(array), writeable, None, None, set_writeable
     root = _root(array)
-    region = survey.regions.find(id(root), lambda: _region_of(root, survey), survey.variable)
+    region = context.regions.find(id(root), lambda: _region_of(root, context), context.variable)
     if _is_mapped(root):
-        survey.files.find(str(root.filename), survey.variable, writable=root.mode != "r")
+        context.files.find(str(root.filename), context.variable, writable=root.mode != "r")
     if array is root:
         region.held = True
     else:
@@ -67,12 +69,14 @@ def _plain(array: Any) -> Any:
 
 def _root(array: Any) -> Any:
     """The last array in the chain of bases, which may pass through `as_strided`'s holder or a memoryview."""
-    root, base = array, array.base
+    root = array
+    base = array.base
     while base is not None:
         if isinstance(base, numpy().ndarray):
             if base.dtype.hasobject:
                 break
-            root, base = base, base.base
+            root = base
+            base = base.base
         elif isinstance(base, memoryview):
             base = base.obj
         else:
@@ -92,15 +96,15 @@ def _span(array: Any) -> tuple[int, int]:
     return start + sum(min(0, one) for one in reaches), start + sum(max(0, one) for one in reaches) + array.itemsize
 
 
-def _axes(array: Any) -> tuple[int, ...]:
+def axes_of(array: Any) -> tuple[int, ...]:
     """From the slowest in memory to the fastest."""
     if array.flags.c_contiguous:
         return tuple(range(array.ndim))
     return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
-def _in_memory_order(array: Any) -> Any:
-    return _plain(array).transpose(_axes(array))
+def in_memory_order(array: Any) -> Any:
+    return _plain(array).transpose(axes_of(array))
 
 
 def _bytes(contiguous: Any) -> Any:
@@ -114,29 +118,26 @@ def _is_mapped(root: Any) -> bool:
     return root.mode != "c" and bool(root.filename) and os.path.exists(root.filename)
 
 
-def _region_of(root: Any, survey: Survey) -> Region:
+def _region_of(root: Any, context: SaveContext) -> Region:
     if isinstance(root.base, mmap.mmap) and root.base.closed:
         raise ValueError("its memory map is closed")
     start, end = _span(root)
     if _is_mapped(root):
-        return Region(root, start, end - start, lambda _: _reduce_mapped(root, survey), is_array=True, held=True)
-    dense = root.flags.forc or _in_memory_order(root).flags.c_contiguous
-    return Region(root, start, end - start, _reduce_region, is_array=True, dense=dense)
+        saving = weakref.proxy(context)  # a cycle through it would keep the map open after the save
+        return Region(root, start, end - start, lambda _: _reduce_mapped(root, saving), is_array=True, held=True)
+    dense = root.flags.forc or in_memory_order(root).flags.c_contiguous
+    return Region(root, start, end - start, lambda _: _reduce_copy(root), is_array=True, dense=dense)
 
 
-def _reduce_region(region: Region) -> tuple[Any, ...]:
-    return _reduce_copy(region.owner)
-
-
-def _reduce_mapped(root: Any, survey: Survey) -> tuple[Any, ...]:
+def _reduce_mapped(root: Any, context: SaveContext) -> tuple[Any, ...]:
     root.flush()
-    file = survey.files.find(str(root.filename), survey.variable)
+    file = context.files.find(str(root.filename), context.variable)
     mode = "r" if root.mode == "r" else "r+"  # "w+" would empty the file
     return numpy().memmap, (file, root.dtype, mode, root.offset, root.shape, "C" if root.flags.c_contiguous else "F")
 
 
 def _reduce_copy(array: Any) -> tuple[Any, ...]:
-    ordered = _in_memory_order(array)
+    ordered = in_memory_order(array)
     content: OutOfBand | bytes
     if array.nbytes < OUT_OF_BAND_BYTES:
         content = _bytes(numpy().ascontiguousarray(ordered)).tobytes()
@@ -144,7 +145,7 @@ def _reduce_copy(array: Any) -> tuple[Any, ...]:
         content = OutOfBand.of(memoryview(_bytes(ordered)))
     else:
         content = OutOfBand(lambda writer: writer.write_pieces(_pieces(ordered)))
-    return revive_array, (content, array.dtype, array.shape, _axes(array))
+    return revive_array, (content, array.dtype, array.shape, axes_of(array))
 
 
 def _pieces(array: Any) -> Iterator[memoryview]:
@@ -160,9 +161,11 @@ def _pieces(array: Any) -> Iterator[memoryview]:
 
 
 def revive_array(content: Blob | bytes, dtype: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> Any:
-    strides, step = [0] * len(shape), dtype.itemsize
+    strides = [0] * len(shape)
+    step = dtype.itemsize
     for axis in reversed(axes):
-        strides[axis], step = step, step * shape[axis]
+        strides[axis] = step
+        step = step * shape[axis]
     array = numpy().ndarray(shape, dtype, strides=strides or None)
     fill(memoryview(bytes_of(array)), content)
     return array
@@ -171,7 +174,7 @@ def revive_array(content: Blob | bytes, dtype: Any, shape: tuple[int, ...], axes
 def bytes_of(host: Any) -> Any:
     """Writable if at all possible: a view may be older than its base's being made read-only."""
     if host.flags.writeable or not host.flags.owndata:
-        return _bytes(_in_memory_order(host))
+        return _bytes(in_memory_order(host))
     host.flags.writeable = True
     try:
         return bytes_of(host)

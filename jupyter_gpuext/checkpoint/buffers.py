@@ -6,9 +6,9 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .chunk_writer import ChunkWriter
-from .loading import loading
-from .manifest import Blob
+from .pickling.load_context import loading
+from .storage.chunk_writer import ChunkWriter
+from .storage.manifest import Blob
 
 #: Less than this is not worth a file of its own.
 OUT_OF_BAND_BYTES = 16 << 10
@@ -16,7 +16,10 @@ OUT_OF_BAND_BYTES = 16 << 10
 
 @dataclass(eq=False)
 class OutOfBand:
-    """In a pickle, it stands for the `Blob` that `write` makes once the pickle is known to be the final one."""
+    """A buffer that is stored beside the pickle.
+
+    In a pickle, it stands for the `Blob` that `write` makes once the pickle is known to be the final one.
+    """
 
     write: Callable[[ChunkWriter], Blob]
 

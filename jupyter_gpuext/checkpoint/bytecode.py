@@ -15,15 +15,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from blake3 import blake3
+from IPython.core.getipython import get_ipython
 
-from .errors import NotLoaded
-from .loading import loading
+from .pickling.load_context import loading
+from .storage.errors import NotLoaded
 
 PYTHON = f"{sys.implementation.name}-{sys.version_info[0]}.{sys.version_info[1]}"
 
 
 class InModule(NamedTuple):
-    """Source that the other machine has too, if it has the same release of the library."""
+    """A reference to a library's source, which the other machine has too if it has the same release."""
 
     name: str
     digest: str
@@ -32,7 +33,8 @@ class InModule(NamedTuple):
 def reduce_code(code: types.CodeType, source: str | InModule | None) -> tuple[Any, ...]:
     # cloudpickle drops the file's name, which tracebacks need. Version 2 gives the same bytes each time.
     flags = code.co_flags & __future__.annotations.compiler_flag
-    return revive_code, (marshal.dumps(code, 2), code.co_filename, source, _signature(code), flags)
+    count = _cell_counts().get(code.co_filename)
+    return revive_code, (marshal.dumps(code, 2), code.co_filename, source, _signature(code), flags, count)
 
 
 def cell_source(filename: str) -> str | None:
@@ -48,11 +50,19 @@ def module_source(name: str, filename: str) -> InModule | None:
 
 
 def revive_code(
-    bytecode: bytes, filename: str, source: str | InModule | None, signature: tuple[Any, ...], flags: int
+    bytecode: bytes,
+    filename: str,
+    source: str | InModule | None,
+    signature: tuple[Any, ...],
+    flags: int,
+    count: int | None = None,
 ) -> types.CodeType:
+    if count is not None:
+        _cell_counts().setdefault(filename, count)
     if isinstance(source, str):  # for tracebacks and `f??`
         linecache.cache.setdefault(filename, (len(source), None, source.splitlines(keepends=True), filename))
-    if (python := loading.get().python) == PYTHON:
+    python = loading.get().python
+    if python == PYTHON:
         code: types.CodeType = marshal.loads(bytecode)
         return code
     if isinstance(source, InModule):
@@ -63,6 +73,11 @@ def revive_code(
     if len(found) != 1:
         raise NotLoaded(f"it holds code compiled by {python}, and this is {PYTHON}")
     return found[0]
+
+
+def _cell_counts() -> dict[str, int]:
+    """By the name of each cell's file. With it, a traceback says `Cell In[5]`."""
+    return getattr(getattr(get_ipython(), "compile", None), "_filename_map", {})
 
 
 def _signature(code: types.CodeType) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Objects of libraries that refuse pickling, or lose something by it. They are known by name, so none is imported."""
+"""Reducers for objects of libraries that refuse pickling or lose something by it. No library is imported here."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from typing import Any
 
 from . import arrays, log_handlers, shell_hooks, tensors, widgets
 from .buffers import OUT_OF_BAND_BYTES, OutOfBand, revive_bytearray
-from .device_memory import exists, torch
-from .survey import Call, Survey
+from .bulk import arrow_strings, object_arrays
+from .pickling.save_context import Call, SaveContext
+from .storage.device_memory import exists, torch
 
-Reducer = Callable[[Any, Survey], Any]
+Reducer = Callable[[Any, SaveContext], Any]
 _PANDAS_DEPTH = 5
 
 
@@ -34,48 +35,55 @@ def reducer_for(kind: type) -> Reducer | None:
 
 
 def _by_attributes(obj: object, attributes: dict[str, Any]) -> tuple[Any, ...]:
-    """Past the object's own `__getstate__` and `__setstate__`."""
+    """Reduce an object to its attributes, bypassing its own `__getstate__` and `__setstate__`."""
     return object.__new__, (type(obj),), attributes, None, None, arrays.set_vars
 
 
-def _reduce_pandas(obj: Any, survey: Survey) -> Any:
+def _reduce_pandas(obj: Any, context: SaveContext) -> Any:
     """Frames share memory until one is written to, and a pickle forgets that. Shared again, a write would hit both."""
 
     def unshare(value: object, depth: int) -> None:
         if isinstance(value, arrays.numpy().ndarray):
-            survey.unshared[id(value)] = value
+            context.unshared[id(value)] = value
         elif depth and isinstance(value, tuple | list | dict):
             for item in value.values() if isinstance(value, dict) else value:
                 unshare(item, depth - 1)
 
-    reduced = obj.__reduce_ex__(5)
+    reduced = arrow_strings.reduce_column(obj) or obj.__reduce_ex__(5)
     unshare(reduced, _PANDAS_DEPTH)
+    state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
+    if isinstance(state, dict) and "_mgr" in state and context.variable not in context.without_additions:
+        # The stock pickle drops an attribute that was set on a frame or a series.
+        added = {name: one for name, one in vars(obj).items() if name[0] != "_" and not hasattr(type(obj), name)}
+        if added:
+            context.added_to.add(context.variable)
+            state.update(added)
     return reduced
 
 
-def _reduce_polars(data: Any, survey: Survey) -> Any:
+def _reduce_polars(data: Any, context: SaveContext) -> Any:
     """Its pieces follow the number of cores, so a set-up cell would make other bytes on another box."""
     return data.rechunk().__reduce_ex__(5)
 
 
-def _reduce_arrow_buffer(buffer: Any, survey: Survey) -> Any:
+def _reduce_arrow_buffer(buffer: Any, context: SaveContext) -> Any:
     """Each slice of a column pickles the column's whole buffer."""
     if buffer.size < OUT_OF_BAND_BYTES or not buffer.is_cpu:
         return NotImplemented
     content = Call(revive_bytearray, OutOfBand.of(memoryview(buffer).cast("B")))
-    shared = survey.arrow_buffers.setdefault((buffer.address, buffer.size), content)
+    shared = context.arrow_buffers.setdefault((buffer.address, buffer.size), content)
     return importlib.import_module("pyarrow").py_buffer, (shared,)
 
 
-def _reduce_mapped_table(table: Any, survey: Survey) -> Any:
+def _reduce_mapped_table(table: Any, context: SaveContext) -> Any:
     try:
-        file = survey.files.find(table.path, survey.variable)
+        file = context.files.find(table.path, context.variable)
     except FileNotFoundError:  # the mapping outlived its file
         return importlib.import_module("datasets.table").InMemoryTable, (table.table,)
     return object.__new__, (type(table),), {**table.__getstate__(), "path": file}
 
 
-def _reduce_optimizer(optimizer: Any, survey: Survey) -> Any:
+def _reduce_optimizer(optimizer: Any, context: SaveContext) -> Any:
     """The stock pickle keeps three attributes, which breaks LBFGS and most optimizers written in a cell."""
     if type(optimizer).__getstate__ is not torch().optim.Optimizer.__getstate__:
         return NotImplemented
@@ -103,12 +111,12 @@ def fill_optimizer(optimizer: Any, state: tuple[dict[str, Any], bool]) -> None:
     optimizer.step = step
 
 
-def _reduce_parametrized(module: Any, survey: Survey) -> Any:
+def _reduce_parametrized(module: Any, context: SaveContext) -> Any:
     """`weight_norm` and its kin give a module a class of its own, which refuses only because pickle cannot name it."""
     return object.__new__, (type(module),), torch().nn.Module.__getstate__(module)
 
 
-def _reduce_scaler(scaler: Any, survey: Survey) -> Any:
+def _reduce_scaler(scaler: Any, context: SaveContext) -> Any:
     """It refuses between `step` and `update`. What it notes there is keyed by ids, and is dropped."""
     if not hasattr(scaler, "_per_optimizer_states"):
         return NotImplemented
@@ -116,14 +124,14 @@ def _reduce_scaler(scaler: Any, survey: Survey) -> Any:
     return _by_attributes(scaler, {**vars(scaler), "_per_optimizer_states": fresh})
 
 
-def _reduce_loader(loader: Any, survey: Survey) -> Any:
+def _reduce_loader(loader: Any, context: SaveContext) -> Any:
     """Persistent workers start again at the next epoch."""
     if vars(loader).get("_iterator") is None:
         return NotImplemented
     return _by_attributes(loader, {**vars(loader), "_iterator": None})
 
 
-def _reduce_generator(generator: Any, survey: Survey) -> Any:
+def _reduce_generator(generator: Any, context: SaveContext) -> Any:
     """`torch.manual_seed` returns the global one."""
     return (getattr, (torch(), "default_generator")) if generator is torch().default_generator else NotImplemented
 
@@ -137,19 +145,29 @@ def reduce_compiled_function(function: types.FunctionType) -> tuple[Any, ...] | 
     return (cells["self"].cell_contents, (original,)) if original and "self" in cells else None
 
 
-def _reduce_callbacks(registry: Any, survey: Survey) -> Any:
+def _reduce_callbacks(registry: Any, context: SaveContext) -> Any:
     """Matplotlib reads this counter by advancing it, so that an unchanged figure would never pickle the same."""
     reduced = registry.__reduce_ex__(5)
-    if isinstance(count := reduced[2].get("_cid_gen"), int):
+    count = reduced[2].get("_cid_gen")
+    if isinstance(count, int):
         registry._cid_gen = itertools.count(count)
     return reduced
 
 
-def _reduce_plainly(obj: object, survey: Survey) -> Any:
+def _reduce_figure(figure: Any, context: SaveContext) -> Any:
+    """A result's copy must not become pyplot's current figure, which the next plot would draw on."""
+    if not context.is_result:
+        return NotImplemented
+    reduced = figure.__reduce_ex__(5)
+    reduced[2].pop("_restore_to_pylab", None)
+    return reduced
+
+
+def _reduce_plainly(obj: object, context: SaveContext) -> Any:
     return _by_attributes(obj, vars(obj))
 
 
-def _reduce_accelerate_state(state: Any, survey: Survey) -> Any:
+def _reduce_accelerate_state(state: Any, context: SaveContext) -> Any:
     """All instances of such a class share one dict, and Accelerate makes new instances to read it."""
     kinds = {type(state): None}
     if type(state).__name__ == "AcceleratorState":
@@ -186,7 +204,8 @@ _REDUCERS: dict[tuple[str, str], Reducer] = {
     ("ipywidgets", "Widget"): widgets.reduce_widget,
     ("logging", "Handler"): log_handlers.reduce_handler,
     ("matplotlib", "CallbackRegistry"): _reduce_callbacks,
-    ("numpy", "ndarray"): arrays.reduce_array,
+    ("matplotlib", "Figure"): _reduce_figure,
+    ("numpy", "ndarray"): object_arrays.reduce_any_array,
     ("polars", "DataFrame"): _reduce_polars,
     ("polars", "Series"): _reduce_polars,
     ("pyarrow", "Buffer"): _reduce_arrow_buffer,

@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,28 @@ from blake3 import blake3
 
 from ..model.units import format_bytes
 from .buffers import OutOfBand
-from .chunk_writer import ChunkWriter
-from .errors import NotLoaded
-from .loading import loading
-from .manifest import CHUNK_BYTES, Blob
-from .paths import inside
+from .pickling.load_context import loading
+from .pickling.paths import leads_inside
+from .sources.datasets import dataset_source_at
+from .storage.chunk_writer import ChunkWriter
+from .storage.errors import NotLoaded
+from .storage.manifest import CHUNK_BYTES, Blob
 
 #: For each variable. Beyond it, only the paths are saved.
 CARRIED_BYTES = 1_000_000_000
 #: By path, how a read-only file looked when it was last stored.
 _stored: dict[str, tuple[tuple[int, ...], Blob]] = {}
+#: The files that a checkpoint brought. The next carries them too, whatever their size.
+_brought: set[str] = set()
+
+
+def stored_paths() -> list[str]:
+    return list(_stored)
 
 
 @dataclass(eq=False)
 class MappedFile:
-    """In a pickle, it stands for the file's path on the machine that loads it."""
+    """A memory-mapped file. It unpickles as the file's path on the machine that loads it."""
 
     path: str
     size: int
@@ -59,22 +67,38 @@ class MappedFile:
 
 
 class MappedFiles:
+    """The mapped files that one save has met."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, MappedFile] = {}
         self._outside: dict[str, dict[str, MappedFile]] = defaultdict(dict)
 
+    @property
+    def paths(self) -> Collection[str]:
+        return self._files.keys()
+
     def find(self, path: str, user: str, *, writable: bool = False) -> MappedFile:
-        if not (file := self._files.get(path)):
-            file = self._files[path] = MappedFile(path, os.path.getsize(path), inside(path, self._folder))
+        file = self._files.get(path)
+        if not file:
+            file = self._files[path] = MappedFile(path, os.path.getsize(path), leads_inside(path, self._folder))
         file.writable |= writable
+        file.carried |= path in _brought and not file.writable
         if not file.relative:
             self._outside[user][path] = file
         return file
 
     def settle(self) -> dict[str, str]:
         """Decide which files are carried. Returns the variables that depend on others, each with a reason."""
-        sizes = {name: sum(file.size for file in files.values()) for name, files in self._outside.items()}
+        # A dataset of the Hub is built again, whatever its size, if there is room to store it and to try that here.
+        built = [file for file in self._files.values() if not file.relative and dataset_source_at(file.path)]
+        new_bytes = sum(file.size for file in built if file.path not in _stored)
+        if built and 3 * new_bytes < min(shutil.disk_usage(one).free for one in (built[0].path, tempfile.gettempdir())):
+            for file in built:
+                file.carried = True
+        sizes = {
+            name: sum(file.size for file in files.values() if not file.carried) for name, files in self._outside.items()
+        }
         for name, files in self._outside.items():
             for file in files.values():
                 file.carried |= sizes[name] <= CARRIED_BYTES
@@ -86,7 +110,8 @@ class MappedFiles:
 
 
 def revive_inside(relative: str) -> str:
-    if not (path := loading.get().folder / relative).exists():
+    path = loading.get().folder / relative
+    if not path.exists():
         raise NotLoaded(f"its file {relative} is not in the folder")
     return str(path)
 
@@ -98,6 +123,7 @@ def revive_outside(path: str, size: int, writable: bool, content: Blob) -> str:
             raise NotLoaded(f"its file {path} is not on this machine")
         return path
     if _holds(path, content):
+        _brought.add(path)
         return path
     # Named by its origin, so that variables which mapped one file still do.
     copy = _scratch() / blake3(repr((path, content)).encode()).hexdigest(8) / os.path.basename(path)
@@ -108,6 +134,7 @@ def revive_outside(path: str, size: int, writable: bool, content: Blob) -> str:
             file.writelines(loading.get().reader.pieces(content))
     if writable:
         loading.get().notice(f"What mapped {path} now maps a temporary copy of it, {copy}.")
+    _brought.add(str(copy))
     return str(copy)
 
 
@@ -121,7 +148,8 @@ def _holds(path: str, content: Blob) -> bool:
 
 @functools.cache
 def _scratch() -> Path:
-    folder, maker = tempfile.mkdtemp(prefix="gpuext-mapped-"), os.getpid()
+    folder = tempfile.mkdtemp(prefix="gpuext-mapped-")
+    maker = os.getpid()
 
     @atexit.register
     def remove() -> None:

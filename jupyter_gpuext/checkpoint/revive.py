@@ -1,4 +1,4 @@
-"""What our pickles call to make Python's own objects again.
+"""The functions that our pickles call to rebuild Python's own objects.
 
 The names and arguments of all functions that a pickle calls, here and in the other modules, are part of the format.
 """
@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 from typing import IO, Any
 
-from .loading import loading
+from .pickling.load_context import loading
 
 
 def function(code: types.CodeType, name: str, closure: tuple[types.CellType, ...] | None) -> types.FunctionType:

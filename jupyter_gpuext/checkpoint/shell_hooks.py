@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import types
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from .contents import OURS
-from .survey import Survey
+from .pickling.save_context import SaveContext
+from .storage.contents import OURS
 
 NAME = OURS + "shell_hooks"
 LOST = "The magics and display formatters that cells registered did not come along. Run those cells again."
@@ -45,11 +46,11 @@ def restore(hooks: tuple[list[Any], list[Any]]) -> None:
             formatter.for_type(".".join(key) if isinstance(key, tuple) else key, printer)
 
 
-def reduce_shell(shell: Any, survey: Survey) -> Any:
+def reduce_shell(shell: Any, context: SaveContext) -> Any:
     return (get_ipython, ()) if shell is get_ipython() else NotImplemented
 
 
-def reduce_formatter(formatter: Any, survey: Survey) -> Any:
+def reduce_formatter(formatter: Any, context: SaveContext) -> Any:
     is_the_shells = get_ipython() and shells_formatter(formatter.format_type) is formatter
     return (shells_formatter, (formatter.format_type,)) if is_the_shells else NotImplemented
 
@@ -60,9 +61,10 @@ def shells_formatter(mime: str) -> object:
 
 
 def _is_from_a_cell(function: object, namespace: dict[str, Any]) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__globals__", None) is namespace
+    """No attribute of another object is read, since that would make IPython import each of its lazy magics."""
+    while isinstance(function, functools.partial | types.MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return isinstance(function, types.FunctionType) and function.__globals__ is namespace
 
 
 def _is_a_closure(printer: object) -> bool:

@@ -5,31 +5,43 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import arrays, device_memory
+from . import arrays, graphs
 from .buffers import OutOfBand, fill
-from .device_memory import exists, memory_of, torch
-from .loading import loading
-from .manifest import Blob
-from .regions import Region
-from .survey import Survey
+from .pickling.load_context import loading
+from .pickling.regions import Region
+from .pickling.save_context import SaveContext
+from .storage import device_memory
+from .storage.device_memory import exists, memory_of, torch
+from .storage.manifest import Blob
 
 #: Lower than for arrays, so that nearly all of a model's frozen weights are chunks that a set-up cell makes again.
 _OUT_OF_BAND_BYTES = 1 << 10
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__")
 
 
 class OutOfDeviceMemory(BaseException):
-    """Not an `Exception`: the whole part is loaded again, so that no model ends up half on the GPU."""
+    """A tensor did not fit on its GPU.
+
+    Not an `Exception`: the whole part is loaded again, so that no model ends up half on the GPU.
+    """
 
 
-def reduce_tensor(tensor: Any, survey: Survey) -> Any:
+def reduce_tensor(tensor: Any, context: SaveContext) -> Any:
     kind = type(tensor)
     if kind not in (torch().Tensor, torch().nn.Parameter) and _pickles_itself(kind):
         return NotImplemented
     grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
     if kind is not torch().Tensor or tensor.requires_grad or grad is not None or vars(tensor):
-        # The graph behind a result cannot be saved, so the result comes back detached.
-        arguments = (kind, _bare(tensor), tensor.requires_grad and tensor.is_leaf)
+        if (node := tensor.grad_fn) is not None:
+            context.graphs[context.variable].append(node)
+            arguments = (kind, _bare(tensor), type(node).__name__)
+            return graphs.revive_result, arguments, (grad, dict(vars(tensor))), None, None, fill_dressed
+        arguments = (kind, _bare(tensor), tensor.requires_grad)
+        hooks = {name: found for name in _GRADIENT_HOOKS if (found := getattr(tensor, name, None))}
+        if hooks and context.variable not in context.without_additions:
+            context.added_to.add(context.variable)
+            return revive_dressed, arguments, ((grad, dict(vars(tensor))), hooks), None, None, fill_hooked
         return revive_dressed, arguments, (grad, dict(vars(tensor))), None, None, fill_dressed
     if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         return NotImplemented
@@ -41,14 +53,14 @@ def reduce_tensor(tensor: Any, survey: Survey) -> Any:
     return revive_tensor, (tensor.untyped_storage(), *layout, tensor.is_conj(), tensor.is_neg())
 
 
-def reduce_storage(storage: Any, survey: Survey) -> Any:
-    region = survey.regions.find(storage._cdata, lambda: _region_of(storage), survey.variable)
-    if host := region.host or (region if _revives_as_array(region) else None):
+def reduce_storage(storage: Any, context: SaveContext) -> Any:
+    region = context.regions.find(storage._cdata, lambda: _region_of(storage), context.variable)
+    if host := region.host or (region if region.holds_others else None):
         return revive_borrowed_storage, (host, region.start - host.start, region.size)
     return same, (region,)
 
 
-def reduce_typed_storage(storage: Any, survey: Survey) -> Any:
+def reduce_typed_storage(storage: Any, context: SaveContext) -> Any:
     return revive_typed_storage, (storage._untyped_storage, storage.dtype)
 
 
@@ -69,11 +81,6 @@ def _region_of(storage: Any) -> Region:
     return Region(storage, start, storage.nbytes(), _reduce_region, is_array=False, in_main_memory=shares, held=True)
 
 
-def _revives_as_array(region: Region) -> bool:
-    """The arrays inside it must also load where there is no PyTorch."""
-    return region.has_guests
-
-
 def _reduce_region(region: Region) -> tuple[Any, ...]:
     storage = region.owner
     content: OutOfBand | bytes
@@ -85,7 +92,7 @@ def _reduce_region(region: Region) -> tuple[Any, ...]:
         content = OutOfBand(lambda writer: writer.write_memory(memory_of(storage)))
     else:
         content = OutOfBand(lambda writer: device_memory.write(device_memory.bytes_of(storage), writer))
-    if _revives_as_array(region):
+    if region.holds_others:  # the arrays inside it must also load where there is no PyTorch
         return arrays.revive_array, (content, arrays.numpy().dtype("u1"), (region.size,), (0,))
     return revive_storage, (content, region.size, str(storage.device))
 
@@ -104,6 +111,8 @@ def _place_for(name: str) -> Any:
 
 
 def revive_storage(content: Blob | bytes, size: int, device: str) -> Any:
+    if isinstance(content, Blob) and loading.get().reader.is_all_gaps(content):
+        return torch().empty(size, dtype=torch().uint8, device="meta").untyped_storage()
     try:
         data = torch().empty(size, dtype=torch().uint8, device=_place_for(device))
     except torch().cuda.OutOfMemoryError:
@@ -143,10 +152,19 @@ def revive_dressed(kind: type, bare: Any, requires_grad: bool) -> Any:
     return torch().Tensor._make_subclass(kind, bare, requires_grad)
 
 
+def fill_hooked(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    dressed, hooks = state
+    fill_dressed(tensor, dressed)
+    for name, table in hooks.items():
+        setattr(tensor, name, table)  # the very table, which the hooks' handles point to
+
+
 def fill_dressed(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
     grad, attributes = state
     vars(tensor).update(attributes)
     if grad is not None:
         if grad.dtype != tensor.dtype:
             tensor.grad_dtype = grad.dtype
+        if not tensor.is_leaf:
+            tensor.retain_grad()
         tensor.grad = grad

@@ -17,7 +17,8 @@ _STEPS = {1: "second", 60: "minute", 3600: "hour"}
 def cost_text(report: CostReport) -> str:
     if not report.rows:
         return "Nothing has been spent." + " So there is no usage to set a purchase against." * bool(report.rent_or_buy)
-    overall, cap = report.overall, "" if report.monthly_cap is None else f", of a cap of {report.monthly_cap:.2f}"
+    overall = report.overall
+    cap = "" if report.monthly_cap is None else f", of a cap of {report.monthly_cap:.2f}"
     steps = [
         _STEPS.get(one.billing_step_seconds or 1) or format_duration(one.billing_step_seconds)
         for one in report.by_provider
@@ -34,6 +35,11 @@ def cost_text(report: CostReport) -> str:
         else f"Still billed: the disk of {one.box_id} of {one.session}, at {24 * one.price_per_hour:.2f} USD a day"
         for one in report.billed_now
     ]
+    if doubt := report.range:
+        lines.append(
+            f"The real total is between {doubt.low:.2f} and {doubt.high:.2f} USD: "
+            f"the laptop did not see the end of {counted(doubt.unseen_ends, 'run')} of a box."
+        )
     lines.append(f"Idle sleep saved about {overall.saved_by_sleep:.2f} USD, and spot {overall.saved_by_spot:.2f}.")
     if overall.volumes:
         lines.append("A volume counts here while a box has it. Its provider bills it at other times too.")
@@ -54,7 +60,7 @@ def cost_csv(report: CostReport) -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would take it for a formula."""
+    """Quote text that a spreadsheet would take for a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text.startswith(("\t", "\n")) else text
 

@@ -16,16 +16,20 @@ from traitlets.config.loader import ConfigFileNotFound, JSONFileConfigLoader
 from .. import __version__, settings
 from ..client import HubClient, running_hub
 from ..environment.laptop import provider_environ
-from ..home import Home
+from ..home import Home, bytes_under
 from ..model.api import API_VERSION, ProviderRequest
 from ..model.errors import GpuextError
+from ..model.units import format_bytes
 from ..system import POSIX
 from . import render
+from .json_output import PartialFailure
 from .verbs import Report
 
 
 @dataclass
 class Finding:
+    """One row of the report."""
+
     name: str
     #: `ok`; `note` for what is optional and absent; `problem` for what stops the product from working.
     status: str
@@ -55,7 +59,7 @@ def doctor(client: HubClient) -> Report:
     except GpuextError as error:
         findings.append(Finding("providers", "problem", str(error)))
     broken = [finding.name for finding in findings if finding.status == "problem"]
-    failure = GpuextError(f"Put right what is marked as a problem: {', '.join(broken)}.") if broken else None
+    failure = PartialFailure(f"Put right what is marked as a problem: {', '.join(broken)}.") if broken else None
     return Report(findings, render.table([(f.status, f.name, f.detail) for f in findings]), failure)
 
 
@@ -67,12 +71,11 @@ def _versions(home: Home) -> tuple[str, str]:
 def _state(home: Home) -> tuple[str, str]:
     home.create()
     free = shutil.disk_usage(home.state).free
-    if free < 1e9:
-        return (
-            "note",
-            f"{home.state} has under 1 GB free for checkpoints. Free some, or move it with GPUEXT_HOME.",
-        )
-    return "ok", str(home.state)
+    checkpoints = format_bytes(bytes_under(*home.state.glob("sessions/*/checkpoints")))
+    size = f"{home.state} takes {format_bytes(bytes_under(home.state))}, of which {checkpoints} are checkpoints"
+    if free < 3e9:
+        return "note", f"{size}. Only {format_bytes(free)} are free: run `gpuext clean`, or move it with GPUEXT_HOME."
+    return "ok", f"{size}; `gpuext clean` frees them"
 
 
 def _settings(home: Home) -> tuple[str, str]:

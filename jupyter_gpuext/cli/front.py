@@ -1,4 +1,4 @@
-"""What a verb needs from the place where it was typed."""
+"""The interface through which a verb shows output and asks questions."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ QUIET_S = 1.0
 
 
 class Front(Protocol):
+    """Where a verb shows its output and asks its questions: a terminal, a cell or the widget."""
+
     def say(self, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
@@ -52,7 +54,8 @@ class LateProgress:
             if not text:
                 if self._timer:
                     self._timer.cancel()
-                self._timer, self._showing = None, False
+                self._timer = None
+                self._showing = False
             elif not self._timer:
                 self._timer = threading.Timer(QUIET_S, self._show)
                 self._timer.daemon = True

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__, settings
+from ..model import hints
 from ..model.errors import UsageError
 from ..model.targets import parse_target
 from ..model.text import printable, quoted, suggestion
@@ -27,7 +28,7 @@ _TARGET_HELP = (
 
 
 class HelpWanted(Exception):
-    """Carries the text to show."""
+    """Raised for `--help` and `--version`, with the text to show."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         sentence = printable(message[:300].removeprefix("argument "))
-        raise UsageError(f"{sentence[:1].upper()}{sentence[1:]}. See `{self.prog} --help`.")
+        raise _misused(f"{sentence[:1].upper()}{sentence[1:]}.", self)
 
     def print_help(self, file: object = None) -> NoReturn:
         raise HelpWanted(self.format_help().rstrip())
@@ -45,7 +46,9 @@ class _Parser(argparse.ArgumentParser):
 def split(line: str) -> list[str]:
     """As a shell would, except that a backslash is itself, as in a Windows path."""
     lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+    lexer.whitespace_split = True
+    lexer.escape = ""
+    lexer.commenters = ""
     words = []
     try:
         # A comment starts at a word, so `run#2` is a name.
@@ -59,9 +62,11 @@ def split(line: str) -> list[str]:
 def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE) -> argparse.Namespace:
     program = "%gpu" if in_notebook else "gpuext"
     top, verbs = _build(program, in_notebook)
-    verb, arguments = words[0] if words else "status", []
+    verb = words[0] if words else "status"
+    arguments = []
     if verb in ("run", "shell") and "--" in words:
-        words, arguments = words[: words.index("--")], list(words[words.index("--") + 1 :])
+        arguments = list(words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
     if verb in ("-h", "--help", "help"):
         (verbs.get(words[1], top) if words[1:] else top).print_help()
     if verb == "--version":
@@ -71,21 +76,21 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
     if verb == "login" and (len([word for word in words if not word.startswith("-")]) > 2 or "=" in "".join(words)):
         raise UsageError("A key on the command line can be seen by others. Leave it out: you are asked for it.")
     if verb not in verbs:
-        hint = _guess_verb(verb, verbs, program)
-        raise UsageError(f"Unknown verb {quoted(verb)}.{hint} See `{program} --help`.")
+        guess = _guess_verb(verb, verbs, program)
+        raise _misused(f"Unknown verb {quoted(verb)}.{guess}", top)
     parser = verbs[verb]
     flags = [flag for action in parser._actions for flag in action.option_strings]
     for flag in (word.partition("=")[0] for word in words[1:]):
         if flag.startswith(("--", "–", "—")) and flag not in (*flags, "--"):  # noqa: RUF001
-            hint = suggestion(flag, flags) + _SCRIPT_ARGUMENTS * (verb == "run")
-            raise UsageError(f"`{verb}` has no flag {quoted(flag)}.{hint} See `{parser.prog} --help`.")
+            guess = suggestion(flag, flags) + _SCRIPT_ARGUMENTS * (verb == "run")
+            raise _misused(f"`{verb}` has no flag {quoted(flag)}.{guess}", parser)
     args, extra = parser.parse_known_args(words[1:])
     if extra:
-        hint = _guess_extra(verb, words[1:], extra[0], flags)
-        raise UsageError(
-            f"Unrecognized arguments: {printable(' '.join(extra)[:300])}.{hint} See `{parser.prog} --help`."
-        )
-    args.verb, args.arguments, args.options = verb, arguments, _options(args, relative_to)
+        guess = _guess_extra(verb, words[1:], extra[0], flags)
+        raise _misused(f"Unrecognized arguments: {printable(' '.join(extra)[:300])}.{guess}", parser)
+    args.verb = verb
+    args.arguments = arguments
+    args.options = _options(args, relative_to)
     return args
 
 
@@ -94,18 +99,25 @@ def verbs_of(program: str) -> Mapping[str, argparse.ArgumentParser]:
     return _build(program, in_notebook=program == "%gpu")[1]
 
 
+def _misused(message: str, parser: _Parser) -> UsageError:
+    verb = parser.prog.partition(" ")[2] or None
+    return UsageError(message, hint=hints.run(f"See `{parser.prog} --help`.", "Show the help", "help", verb))
+
+
 def _guess_verb(word: str, verbs: Iterable[str], program: str) -> str:
     if word.startswith("-"):
         return " The verb comes before its flags."
-    if not (hint := suggestion(_SYNONYMS.get(word, word), verbs)) and _is_target(word):
+    guess = suggestion(_SYNONYMS.get(word, word), verbs)
+    if not guess and _is_target(word):
         return f" Did you mean `{program} attach {shlex.quote(word)}`?"
-    return hint
+    return guess
 
 
 def _guess_extra(verb: str, words: Sequence[str], extra: str, flags: Sequence[str]) -> str:
     """What a word that the verb has no place for may have meant."""
     for word in (*words, extra) if verb == "set" else (extra,):  # `set` takes its first word for a session
-        if (flag := "--" + word.lstrip("-").partition("=")[0].replace("_", "-")) in flags and not word.startswith("--"):
+        flag = "--" + word.lstrip("-").partition("=")[0].replace("_", "-")
+        if flag in flags and not word.startswith("--"):
             return f" Did you mean {flag}?"
     if verb == "run":
         return f" Did you mean --gpu {shlex.quote(extra)}?" if _is_target(extra) else _SCRIPT_ARGUMENTS
@@ -130,6 +142,8 @@ def _options(args: argparse.Namespace, relative_to: Path) -> dict[str, str]:
     for name in settings.PATHS:
         if options.get(name):
             options[name] = os.path.abspath(relative_to / os.path.expanduser(options[name]))
+    if "include" in options:
+        options["include"] = settings.absolute_paths(options["include"], relative_to)
     return options
 
 
@@ -172,6 +186,12 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
     cost.add_argument("--last", metavar="TIME", help="only this far back, such as 30d")
     cost.add_argument("--buy", metavar="USD", help="say when a GPU at this price would pay for itself")
     verb("logs", "show the session's log")
+    output = verb("output", "show the output of the running or last cell, Run All or detached run")
+    output.set_defaults(follow=False)
+    output.add_argument("--all", action="store_true", help="the last output of every cell")
+    if not in_notebook:
+        output.add_argument("--follow", "-f", action="store_true", help="go on until they have ended")
+        verb("interrupt", "interrupt the running cell, and clear the queue behind it")
     verb("checkpoint", "save the variables now, and bring them and the files home")
     verb("checkpoints", "list the checkpoints, newest first")
     restore = verb("restore", "put the variables back as they were at a checkpoint")
@@ -185,19 +205,28 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
     trash.add_argument("paths", nargs="*", metavar="PATH", help="a file, a folder or a pattern, in the synced folder")
     trash.add_argument("--restore", action="store_true", help="put back the newest version of each")
     trash.add_argument("--version", metavar="ID", help="restore this version")
-    if not in_notebook:
-        trash.add_argument("--name", dest="session", metavar="NAME", help="the session, if there are several")
+    files = verb("files", "list or fetch what cells wrote outside the project or to ignored paths", of_session=False)
+    files.add_argument("--get", nargs="+", default=[], metavar="PATH", help="fetch these files or folders of the box")
+    files.add_argument("--to", metavar="DIR", help="the folder to fetch them into (default: the current one)")
+    for by_name in () if in_notebook else (trash, files):
+        by_name.add_argument("--name", dest="session", metavar="NAME", help="the session, if there are several")
     verb("sync", "bring the folder level now, and list conflicts and skipped files", asks=True)
     forward = verb("forward", "reach a port of the box from this machine's loopback")
     forward.add_argument("port", metavar="PORT[:LOCAL]", help="the box's port, and the one to use here")
     down = verb("down", "checkpoint, bring the files home, release the box and end the session", asks=True)
     down.add_argument("--all", action="store_true", help="end every session, and destroy stray boxes of this laptop")
+    clean = verb("clean", "show and free what is kept here, at providers and in buckets", of_session=False, asks=True)
+    clean.add_argument("--dry-run", action="store_true", help="only show it")
     if not in_notebook:
         run = verb("run", "run a notebook or script on a box, then release it", of_session=False, asks=True)
         run.add_argument("file", metavar="NOTEBOOK", help="a .ipynb file, or a .py file; its arguments follow --")
         run.add_argument("--gpu", dest="target", metavar="TARGET", help=f"{_TARGET_HELP} (default: the notebook's own)")
         run.add_argument("-o", "--output", metavar="OUT", help="the executed notebook (default: NAME.out.ipynb)")
         run.add_argument("--detach", action="store_true", help="hand it to the box, so that the laptop may go")
+        run.add_argument(
+            "--via", metavar="HOST", help="with --detach, the always-on ssh://HOST that replaces its boxes"
+        )
+        run.add_argument("--via-python", metavar="PYTHON", help="a Python on that host to build on (default: uv's)")
         _add_attach_flags(run)
         verb("shell", "open a terminal on the box, or run the command that follows --", asks=True)
         login = verb("login", "check a provider's key, and store it", of_session=False)
@@ -221,7 +250,7 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
 
 def _add_attach_flags(parser: _Parser) -> None:
     parser.add_argument("--name", help="the session's name (default: the notebook's)")
-    parser.add_argument("--folder", metavar="DIR", help="the folder to sync (default: the notebook's)")
+    parser.add_argument("--folder", metavar="DIR", help="the folder to sync (default: the notebook's project)")
     parser.add_argument("--resume", action="store_true", help="take up the earlier variables, and any running cell")
     parser.add_argument(
         "--fresh", action="store_true", help="end any running cell, and start with this kernel's variables"

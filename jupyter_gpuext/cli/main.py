@@ -15,6 +15,7 @@ from ..model.errors import GpuextError
 from ..model.text import printable, some
 from ..system import interrupt_when_told_to_end, write_any_text
 from . import grammar
+from .json_output import reporting_errors
 from .shell import shell
 from .terminal import Terminal
 from .verbs import Report, Verbs
@@ -23,7 +24,7 @@ MAX_KEY_BYTES = 8192
 
 
 class TerminalVerbs(Verbs):
-    """`run` and `doctor` import much that the other verbs should not wait for."""
+    """The verbs that only a terminal has. `run` and `doctor` import much, so they do that late."""
 
     def run(self, args: Namespace) -> Report:
         from .run import run
@@ -78,17 +79,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     write_any_text()
     terminal = Terminal()
     interrupt_when_told_to_end()  # so that `run` still releases its box
+    words = sys.argv[1:] if argv is None else argv
     try:
-        args = grammar.parse(sys.argv[1:] if argv is None else argv, in_notebook=False)
-        TerminalVerbs(HubClient(), terminal).perform(args)
-    except grammar.HelpWanted as wanted:
-        terminal.say(str(wanted))
+        with reporting_errors("gpuext", words, terminal.say):
+            args = grammar.parse(words, in_notebook=False)
+            TerminalVerbs(HubClient(), terminal).perform(args)
     except GpuextError as error:
         terminal.fail(printable(str(error)))
         return error.exit_status
-    except KeyboardInterrupt:
-        terminal.fail("Interrupted. Run `gpuext status` to see where things stand.")
-        return 1
     except BrokenPipeError:  # as in `gpuext logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

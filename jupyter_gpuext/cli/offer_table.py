@@ -24,6 +24,7 @@ def offer_table(found: OfferList, hours: str | None, program: str, *, everything
         "SAVING": lambda offer: "" if offer.saving_percent is None else f"{offer.saving_percent}%",
         "TFLOPS/USD": lambda offer: f"{offer.tflops_per_dollar:.0f}" if offer.tflops_per_dollar else "",
         "KIND": lambda offer: ("spot" if offer.spot else "on-demand") + ("" if offer.secure else ", community"),
+        "CAUTION": lambda offer: offer.caution,
         "PRICE": lambda offer: "live" if offer.live else f"catalog, {_age(offer.age_seconds or 0)} old",
     }
     used = {title: cell for title, cell in columns.items() if any(cell(group[0]) for group in groups)}
@@ -37,22 +38,27 @@ def _alike(offers: list[OfferInfo]) -> list[list[OfferInfo]]:
     """A cloud that sells one machine at one price in thirty regions takes one row."""
     groups: dict[tuple[object, ...], list[OfferInfo]] = {}
     for offer in offers:
-        likeness = (offer.provider, _gpu(offer), offer.price_per_hour, offer.spot, offer.secure)
+        likeness = (offer.provider, _gpu(offer), offer.price_per_hour, offer.spot, offer.secure, offer.caution)
         groups.setdefault(likeness, []).append(offer)
     return list(groups.values())
 
 
 def _notes(found: OfferList, groups: list[list[OfferInfo]], program: str) -> list[str]:
-    firsts, notes = [group[0] for group in groups], []
+    firsts = [group[0] for group in groups]
+    notes = []
     if found.has_more or len(groups) < len(found.offers):
         total = "Over " * found.has_more + counted(len(found.offers), "offer")
         notes.append(f"{total} in all; +N is that many more alike. --all lists up to 1,000, one by one.")
     if rivals := sorted({offer.saving_against for offer in firsts if offer.saving_against}):
         notes.append(f"The saving is against the same GPU on demand at {', '.join(rivals)}.")
+    if any(offer.guarded is False for offer in firsts):
+        notes.append("unguarded: with the laptop away it cannot end itself, unless you `login PROVIDER --share-key`.")
+    if any(offer.keeps_work is False for offer in firsts):
+        notes.append("keeps no work: with the laptop away for the --away time, it is destroyed with what is not home.")
     needs: dict[str, dict[str, None]] = {}
     for offer in firsts:
         if offer.needs:
-            what = offer.needs.replace(f"login {offer.provider}", "login PROVIDER")
+            what = "gpuext login PROVIDER" if offer.needs_login else offer.needs
             needs.setdefault(what, {})[offer.provider] = None
     notes += [f"Renting from {', '.join(providers)} needs: {what}" for what, providers in needs.items()]
     if any(not offer.needs for offer in firsts):

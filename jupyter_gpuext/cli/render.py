@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from ..model.api import CheckpointInfo, GuardInfo, LogLine, SessionInfo, StoppedBox, Usage
+from ..model.api import CheckpointInfo, GuardInfo, Holding, LogLine, SessionInfo, StoppedBox, Usage
 from ..model.text import counted, printable, some, with_reasons
 from ..model.units import format_bytes, format_duration, format_price, parse_timestamp
 
@@ -35,7 +35,7 @@ def session_card(info: SessionInfo) -> str:
         rows.append(("in use", _usage(info.usage)))
     if info.forwards:
         rows.append(("ports", ", ".join(f"{one.port} at http://localhost:{one.local}" for one in info.forwards)))
-    if info.box_id:
+    if info.box_id and info.ssh_host:
         rows.append(("ssh", f"{info.ssh_host}, in {info.ssh_config}"))
     budget = "" if info.budget is None else f" of {info.budget:.2f}"
     rows.append(("cost", f"{info.cost:.2f}{budget} USD so far, at {format_price(info.price_per_hour)} an hour"))
@@ -51,7 +51,9 @@ def session_card(info: SessionInfo) -> str:
             rows.append(("last safe one", "none" if since_s is None else f"{format_duration(since_s)} ago"))
     if info.run:
         rows.append(("detached run", info.run))
-    if info.box_id:
+    if info.not_run:
+        rows.append(("never ran", some(info.not_run)))
+    if info.box_id or info.at_risk:
         rows.append(("at risk", "; ".join(info.at_risk) or "nothing"))
     if info.hint:
         rows.append(("hint", info.hint))
@@ -68,13 +70,22 @@ def checkpoints(infos: Sequence[CheckpointInfo]) -> str:
         names = some(info.variables, 6) or "none"
         large = [f"{held} {format_bytes(size)}" for held, size in info.sizes.items() if size >= LARGE_BYTES]
         names += f"; largest: {'; '.join(large[:2])}" if large else ""
-        names += f"; {format_bytes(info.remade_bytes)} from set-up cells" if info.remade_bytes else ""
+        names += f"; {format_bytes(info.remade_bytes)} is made again" if info.remade_bytes else ""
         names += f"; made at {info.loop}" if info.loop else ""
         if info.skipped:
             names += f"; not saved: {with_reasons(info.reasons, 2)}"
         sizes = format_bytes(info.bytes), format_bytes(info.new_bytes)
         rows.append((info.id, age(info.created), *sizes, "yes" if info.safe else "not yet", names))
     return table(rows)
+
+
+def holdings(found: Sequence[Holding]) -> str:
+    fates = {"freed": "freed", "frees": "would go", "asks": "goes only if you agree", "kept": "kept"}
+    rows = [("WHERE", "SESSION", "WHAT", "TAKES", "")]
+    for one in found:
+        takes = f"{one.usd_per_day:.2f} USD a day" if one.bytes is None else format_bytes(one.bytes)
+        rows.append((one.place, one.session or "", one.what, takes, fates[one.fate]))
+    return table(rows) if found else ""
 
 
 def log(lines: Sequence[LogLine]) -> str:
@@ -86,7 +97,8 @@ def _usage(usage: Usage) -> str:
         return "?" if used is None or not total else f"{format_bytes(used)} of {format_bytes(total)}"
 
     percents = "/".join("?" if gpu.percent is None else f"{gpu.percent:.0f}" for gpu in usage.gpus)
-    used, total = sum(gpu.memory_used or 0 for gpu in usage.gpus), sum(gpu.memory_total or 0 for gpu in usage.gpus)
+    used = sum(gpu.memory_used or 0 for gpu in usage.gpus)
+    total = sum(gpu.memory_total or 0 for gpu in usage.gpus)
     parts = [f"GPU {percents}% with {share(used, total)}"] * bool(usage.gpus)
     parts += [f"CPU {usage.cpu_percent:.0f}%", f"memory {share(usage.memory_used, usage.memory_total)}"]
     return ", ".join([*parts, f"disk {share(usage.disk_used, usage.disk_total)}"])
@@ -99,7 +111,7 @@ def _guard(guard: GuardInfo) -> str:
         return "armed: if the laptop went away now, it would destroy the box"
     if "stop" in guard.ways:
         return "armed: if the laptop went away now, it would stop the box and keep its disk"
-    return "armed: until the work is home, it ends the box only for --budget or --max-time"
+    return "armed: until the work is home, it holds the box, and destroys it only after --away or at a limit"
 
 
 def _stopped(box: StoppedBox) -> str:

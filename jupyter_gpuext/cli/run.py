@@ -26,26 +26,37 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from ..client import HubClient
-from ..model import api
+from ..model import api, hints
 from ..model.errors import GpuextError, NotFound, UsageError
+from ..model.targets import parse_via
 from ..model.text import last_lines, printable, suggestion
-from ..settings import FILTERS, LIMITS, resolve
+from ..model.via import ViaRequest
+from ..project import project_of
+from ..settings import FILTERS, LIMITS, SAVING, resolve
 from ..system import POSIX, private_dir, socket_dir
 from . import grammar
-from .verbs import Report, Verbs
+from .json_output import PartialFailure
+from .verbs import Report, Verbs, absolute
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_ALWAYS_TAKEN = (*LIMITS, *FILTERS, "checkpoint", "checkpoint_exclude", "store")
+_ALWAYS_TAKEN = (*LIMITS, *FILTERS, *SAVING, "store", "include")
 _OUR_LINE = re.compile(r"^([ \t]*)%(?:gpu\b|(?:re)?load_ext[ \t]+jupyter_gpuext\b).*$", re.MULTILINE)
 _OWN_ATTACH = re.compile(r"^%gpu[ \t]+(attach\b.*)$", re.MULTILINE)
 
 
 def run(verbs: Verbs, args: Namespace) -> Report:
+    if args.via is not None:
+        parse_via(args.via)
+        if not args.detach:
+            raise UsageError("--via is for a run that goes on without the laptop. Add --detach.")
+    elif args.via_python:
+        raise UsageError("--via-python is for the host of --via. Add that, or name the box's Python with --env.")
     path = Path(os.path.expanduser(args.file)).resolve()
     notebook = _read(path, args.arguments)
     output = _output_path(path, args.output)
     _take_notebooks_own_attach(notebook, path, args)
-    standing = resolve(verbs.client.home.config_file, Path(args.folder or path.parent), {})[0].get("gpu")
+    folder = Path(absolute(args.folder)) if args.folder else project_of(path.parent, Path.home(), str(path))
+    standing = resolve(verbs.client.home.config_file, folder, {})[0].get("gpu")
     if not (args.target or args.offer or args.resume or standing):
         raise UsageError("Say where to run it: `--gpu A100`, `--gpu local`, or `--gpu ssh://host`.")
     with _own_key(verbs.client, f"run:{path}:{args.name or ''}") as key:
@@ -83,21 +94,31 @@ def _run_detached(
     for number, cell in enumerate(cells, 1):
         if cell.source.lstrip().startswith("%%local"):
             raise UsageError(f"Cell {number} is `%%local`, and --detach has no laptop to run it on. Leave one out.")
-        cell.outputs, cell.metadata["gpuext_code"] = [], _OUR_LINE.sub(r"\1pass", cell.source)
-    if cells and (inside := path.parent.relative_to(Path(request.folder or path.parent).resolve())).parts:
-        step_in = f"__import__('os').chdir({inside.as_posix()!r})"
-        notebook.cells.insert(0, nbformat.v4.new_code_cell(step_in))
-    attached = verbs.send_attach(request)
+        cell.outputs = []
+        cell.metadata["gpuext_code"] = _OUR_LINE.sub(r"\1pass", cell.source)
+    output = output or path.with_suffix(".out.txt")
+    if args.via:
+        attached = verbs.hand_over(
+            ViaRequest(request, args.via, json.dumps(notebook), str(output), args.via_python, args.yes)
+        )
+    else:
+        attached = verbs.send_attach(request)
     if not (session := attached.session):
         return verbs.report(attached)
-    output = output or path.with_suffix(".out.txt")
+    started = attached if args.via else _hand_to_box(verbs, args, session.id, notebook, output)
+    data = {"ok": True, "output": str(output), "session": started.session, "worst_case_usd": attached.worst_case_usd}
+    worst_case = attached.notes[-1:] if session.rents else []
+    goes_on = f"{started.message} Its output will be in {output}."
+    lines = [attached.summary, *_about_the_folder(attached), goes_on, *worst_case]
+    return Report(data, "\n".join(lines))
+
+
+def _hand_to_box(verbs: Verbs, args: Namespace, session: str, notebook: Any, output: Path) -> api.Outcome:
     try:
-        started = verbs.act(args, "run", api.RunRequest(notebook=json.dumps(notebook), output=str(output)), session.id)
+        return verbs.act(args, "run", api.RunRequest(notebook=json.dumps(notebook), output=str(output)), session)
     except BaseException:
-        verbs.act(args, "down", api.Action(interrupt=True), session.id)
+        verbs.act(args, "down", api.Action(interrupt=True), session)
         raise
-    data = {"ok": True, "output": str(output), "session": started.session}
-    return Report(data, f"{attached.message.splitlines()[0]}\n{started.message} Its output will be in {output}.")
 
 
 def _run_attached(
@@ -110,12 +131,13 @@ def _run_attached(
     failure = None
     try:
         if not args.json:
-            verbs.front.say(attached.message.partition("\n")[0])
+            verbs.front.say("\n".join([attached.summary, *_about_the_folder(attached)]))
         runner = _Runner(notebook, verbs, echo=sys.stderr if args.json else sys.stdout)
         try:
             failure = runner.run_all(path, session, request.key, relay)
         finally:
             if output:
+                output = _followed(output, session, verbs.client)
                 _write(notebook, output)
     finally:
         ended = verbs.act(args, "down", api.Action(interrupt=True), session.id)
@@ -127,12 +149,17 @@ def _run_attached(
     return Report(data, text + (f" The executed notebook is {output}." if output else ""), failure)
 
 
+def _about_the_folder(attached: api.Outcome) -> list[str]:
+    return [note for note in attached.notes if attached.session and f" {attached.session.folder}:" in note]
+
+
 class _Runner(NotebookClient):
     def __init__(self, notebook: Any, verbs: Verbs, echo: Any) -> None:
         super().__init__(notebook, timeout=None, coalesce_streams=True)
-        self._front, self._echo = verbs.front, echo
+        self._front = verbs.front
+        self._echo = echo
 
-    def run_all(self, path: Path, session: api.SessionInfo, key: str, relay: str) -> GpuextError | None:
+    def run_all(self, path: Path, session: api.SessionInfo, key: str, relay: str) -> PartialFailure | None:
         # This interpreter, whichever kernel the notebook names, since it is the one that the box copies.
         sockets = socket_dir()
         transport = {"transport": "ipc", "ip": str(sockets / "k")} if POSIX else {}
@@ -141,9 +168,11 @@ class _Runner(NotebookClient):
         )
         cells = [(index, cell) for index, cell in enumerate(self.nb.cells) if cell.cell_type == "code"]
         for _, cell in cells:
-            cell.outputs, cell.execution_count = [], None
+            cell.outputs = []
+            cell.execution_count = None
         self.reset_execution_trackers()
-        self._is_script, at_once = path.suffix == ".py", not _own_attach(self.nb)
+        self._is_script = path.suffix == ".py"
+        at_once = not _own_attach(self.nb)
         try:
             with self.setup_kernel(cwd=str(path.parent), cleanup_kc=True):
                 self._quietly(
@@ -156,15 +185,15 @@ class _Runner(NotebookClient):
                     except KeyboardInterrupt:
                         self._echo = None  # the cell is about to be interrupted too, which is no news
                         logging.getLogger("asyncio").disabled = True  # nor is the end of nbclient's task for it
-                        return GpuextError("Interrupted.")
+                        return PartialFailure("Interrupted.", code="interrupted")
                     except CellExecutionError as error:
                         if self._is_script:
-                            return GpuextError(f"{last_lines(error.evalue)}.")
+                            return PartialFailure(f"{last_lines(error.evalue)}.", code="cell_failed")
                         cause = last_lines(f"{error.ename}: {error.evalue}")
-                        return GpuextError(f"Cell {number} of {path.name} failed with {cause}.")
+                        return PartialFailure(f"Cell {number} of {path.name} failed with {cause}.", code="cell_failed")
                 self.set_widgets_metadata()
         except DeadKernelError:
-            return GpuextError("The kernel on the laptop died. Run it again.")
+            return PartialFailure("The kernel on the laptop died.", hint=hints.again("Run it again."))
         finally:
             shutil.rmtree(sockets, ignore_errors=True)
         return None
@@ -223,6 +252,13 @@ def _output_path(path: Path, chosen: str | None) -> Path | None:
     return output
 
 
+def _followed(output: Path, before: api.SessionInfo, client: HubClient) -> Path:
+    """The folder may have moved during the run."""
+    with contextlib.suppress(GpuextError, ValueError):
+        return Path(client.session(before.id).folder) / output.relative_to(before.folder)
+    return output
+
+
 def _write(notebook: Any, output: Path) -> None:
     staged = output.with_name(f".gpuext-{output.name}")
     try:
@@ -239,11 +275,14 @@ def _own_attach(notebook: Any) -> str | None:
 
 def _take_notebooks_own_attach(notebook: Any, path: Path, args: Namespace) -> None:
     """Its flags hold under the command line's. Its target, and how to reach it, only if none was given."""
-    if not (line := _own_attach(notebook)) or re.search("[${]", line):  # variables have no values yet
+    line = _own_attach(notebook)
+    if not line or re.search("[${]", line):  # variables have no values yet
         return
     own = grammar.parse(grammar.split(line), in_notebook=True, relative_to=path.parent)
     taken = {name: text for name, text in own.options.items() if name in _ALWAYS_TAKEN or not args.target}
     if not args.target and not args.offer:
-        args.target, args.offer = own.target, own.offer
-    args.options, args.yes = taken | args.options, args.yes or own.yes
+        args.target = own.target
+        args.offer = own.offer
+    args.options = taken | args.options
+    args.yes = args.yes or own.yes
     args.folder = args.folder or (own.folder and str(path.parent / os.path.expanduser(own.folder)))

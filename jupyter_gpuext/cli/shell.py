@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from typing import NoReturn
 
 from ..model import api
 from ..model.errors import GpuextError, NotFound
-from .verbs import Verbs
+from .verbs import Verbs, path_below
 
 SSH_FAILED = 255
 
@@ -27,11 +28,14 @@ def shell(verbs: Verbs, args: Namespace) -> NoReturn:
             raise NotFound(f"{error} A command follows --, as in `gpuext shell -- ls`.") from None
         raise
     assert info
+    if not info.ssh_host:
+        raise GpuextError(f"{info.name} runs with --via, so it has no shell here. `output` shows its cells.")
     verbs.front.progress("")
     # One word is a line for the box's shell, as with ssh. Several stay the words that they are.
     command = args.arguments if len(args.arguments) < 2 else [shlex.join(args.arguments)]
     terminal = "-t" if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty() else "-T"
-    options = ["-o", "LogLevel=ERROR", "-o", f"SetEnv={api.KEEP_AWAKE}=1"]
+    start = os.fsencode(path_below(info.folder) or ".").hex()
+    options = ["-o", "LogLevel=ERROR", "-o", f"SetEnv={api.KEEP_AWAKE}=1 {api.START_IN}={start}"]
     line = [ssh, "-F", verbs.client.gateway().config, *options, terminal, "--", info.id, *command]
     status = subprocess.call(line)
     if status == SSH_FAILED and not command and verbs.client.session(info.id).box_id != info.box_id:

@@ -11,10 +11,13 @@ from rich.status import Status
 from rich.text import Text
 
 from ..model.api import Prompt
+from ..model.text import stage_of
 from .front import LateProgress, question_text, read_answer
 
 
 class Terminal:
+    """A `Front` on the standard streams."""
+
     def __init__(self) -> None:
         self._errors = Console(stderr=True, soft_wrap=True)
         self._progress = LateProgress(self._draw)
@@ -53,7 +56,8 @@ class Terminal:
 
     def _draw(self, text: str) -> None:
         if not self._errors.is_terminal:  # a log gets one line for each stage
-            if (subject := text.partition(":")[0]) and subject != self._subject:
+            subject = stage_of(text)
+            if subject and subject != self._subject:
                 print(f"{text}…", file=sys.stderr, flush=True)
             self._subject = subject
         elif text:

@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from .. import settings
-from ..checkpoint.manifest import is_id
+from ..checkpoint.storage.manifest import is_id
 from ..client import HubClient
-from ..environment import laptop
-from ..model import api
+from ..environment import laptop, logins
+from ..model import api, hints
 from ..model.errors import GpuextError, NotFound, UsageError
 from ..model.targets import parse_target
 from ..model.text import quoted, some
 from ..model.units import parse_duration, parse_money, parse_number
-from . import render
+from ..model.via import ViaRequest
+from ..system import working_folder
+from . import cell_output, render
 from .cost_table import cost_csv, cost_text
 from .front import Front
+from .json_output import PartialFailure, result_json
 from .offer_table import offer_table
 
 
 class Report(NamedTuple):
+    """A verb's result, as data for `--json` and as text."""
+
     data: object
     text: str
     #: Raised after the rest is shown.
-    failure: GpuextError | None = None
+    failure: PartialFailure | None = None
 
 
 class Verbs:
+    """One method for each verb, which takes the parsed command and returns a `Report`."""
+
     program = "gpuext"
 
     def __init__(self, client: HubClient, front: Front) -> None:
-        self.client, self.front = client, front
+        self.client = client
+        self.front = front
         self._leaves_questions = False
+        self._warnings: list[str] = []
 
     def perform(self, args: Namespace) -> None:
         self._leaves_questions = getattr(args, "ask_elsewhere", False)
@@ -49,10 +56,17 @@ class Verbs:
             self.front.progress("")
 
     def show(self, args: Namespace, report: Report) -> None:
-        if text := json.dumps(msgspec.to_builtins(report.data), indent=2) if args.json else report.text:
+        data = replace(report.data, warnings=self._warnings) if isinstance(report.data, api.Outcome) else report.data
+        text = result_json(data, report.failure) if args.json else report.text
+        if text:
             self.front.say(text)
         if report.failure:
             raise report.failure
+
+    def warn(self, text: str) -> None:
+        """Show a warning now, and keep it for the JSON."""
+        self._warnings.append(text)
+        self.front.warn(text)
 
     def offers(self, args: Namespace) -> Report:
         self.front.progress("Asking the providers")
@@ -63,7 +77,7 @@ class Verbs:
         return Report(found.offers, offer_table(found, args.hours, self.program, everything=args.all))
 
     def attach(self, args: Namespace) -> Report:
-        folder = os.path.realpath(os.path.expanduser(args.folder or "."))
+        folder = os.path.realpath(absolute(args.folder or "."))
         return self.report(self.send_attach(self.attach_request(args, folder, folder)))
 
     def set(self, args: Namespace) -> Report:
@@ -84,7 +98,8 @@ class Verbs:
         if args.session and not args.id:  # one word, which may be either
             names = [info.name for info in self.client.sessions()]
             if args.session not in names and (is_id(args.session) or len(names) == 1):
-                args.session, args.id = None, args.session
+                args.id = args.session
+                args.session = None
         return self.report(self.act(args, "restore", api.RestoreRequest(checkpoint=args.id)))
 
     def drill(self, args: Namespace) -> Report:
@@ -107,12 +122,19 @@ class Verbs:
         request = api.TrashRequest(paths=args.paths, restore=args.restore, version=args.version)
         return self.report(self.act(args, "trash", request, self.session(args, or_ended=True)))
 
+    def files(self, args: Namespace) -> Report:
+        if args.to and not args.get:
+            raise UsageError("--to says where fetched files go. Name them with --get.")
+        request = api.FilesRequest(get=args.get, to=absolute(args.to or "."), home=os.path.expanduser("~"))
+        return self.report(self.act(args, "files", request, self.session(args, or_ended=True)))
+
     def down(self, args: Namespace) -> Report:
         if not args.all:
             return self.report(self.act(args, "down", api.Action()), must_release=True)
         if args.session:
             raise UsageError("Give a session's name or --all, not both.")
-        outcomes, failures = [], []
+        outcomes = []
+        failures = []
         self._reconcile()
         for info in self.client.sessions():
             try:
@@ -121,7 +143,15 @@ class Verbs:
                 failures.append(f"{info.name}: {error}")
         failures += map(str, filter(None, map(_unreleased, outcomes)))
         text = "\n".join(outcome.message for outcome in outcomes) or ("" if failures else "There is no session to end.")
-        return Report(outcomes, text, GpuextError("\n".join(failures)) if failures else None)
+        if failures:
+            return Report({"outcomes": outcomes}, text, PartialFailure("\n".join(failures), code="not_released"))
+        return Report(outcomes, text)
+
+    def clean(self, args: Namespace) -> Report:
+        self.front.progress("Looking")
+        request = api.CleanRequest(laptop.provider_environ(), args.dry_run, args.yes)
+        outcome = self._with_warnings(self.client.clean(request, self._on_event))
+        return Report(outcome, "\n".join(filter(None, [render.holdings(outcome.holdings), outcome.message])))
 
     def cost(self, args: Namespace) -> Report:
         if args.csv and args.json:
@@ -145,12 +175,24 @@ class Verbs:
         lines = self.client.logs(self.session(args, or_ended=True))
         return Report(lines, render.log(lines))
 
+    def output(self, args: Namespace) -> Report:
+        session = self.session(args, or_ended=True)
+        if not args.follow:
+            runs = self.client.output(session, only_last=not args.all).runs
+            return Report(runs, cell_output.render(runs))
+        say = self.front.say if not args.json else lambda text: None
+        runs = cell_output.follow(self.client, session, say, only_last=not args.all)
+        return Report(runs, "" if runs else cell_output.render(runs))
+
+    def interrupt(self, args: Namespace) -> Report:
+        return self.report(self.act(args, "interrupt", api.Action()))
+
     def checkpoints(self, args: Namespace) -> Report:
         infos = self.client.checkpoints(self.session(args, or_ended=True))
         return Report(infos, render.checkpoints(infos))
 
     def folder(self) -> str:
-        return os.getcwd()
+        return absolute(".")
 
     def sessions_in_view(self, args: Namespace) -> list[api.SessionInfo]:
         return [self.client.session(args.session)] if args.session else self.client.sessions(everything=args.all)
@@ -161,13 +203,17 @@ class Verbs:
             return str(args.session)
         infos = self.client.sessions() or (self.client.sessions(everything=True)[:1] if or_ended else [])
         if not infos:
-            raise NotFound(f"There is no session. Start one with `{self.program} attach`.")
+            raise self.no_session("There is no session.")
+        infos = [info for info in infos if path_below(info.folder) is not None] or infos
         if len(infos) > 1:
             names = some((info.name for info in infos), 10)
-            example = f"gpuext {args.verb} {'--name ' * (args.verb == 'trash')}{infos[0].name}"
+            example = f"gpuext {args.verb} {'--name ' * (args.verb in ('trash', 'files'))}{infos[0].name}"
             example += " PORT" * (args.verb == "forward")
             raise UsageError(f"There are several sessions: {names}. Name one, as in `{example}`.")
         return infos[0].id
+
+    def no_session(self, message: str) -> NotFound:
+        return NotFound(message, hint=hints.run(f"Start one with `{self.program} attach`.", "Attach", "attach"))
 
     def attach_request(self, args: Namespace, key: str, default_folder: str) -> api.AttachRequest:
         is_local = args.target is not None and parse_target(args.target).provider == "local"
@@ -176,7 +222,7 @@ class Verbs:
             key=key,
             context=laptop.describe(with_packages=not is_local),
             default_folder=default_folder,
-            folder=args.folder and os.path.abspath(os.path.expanduser(args.folder)),
+            folder=args.folder and absolute(args.folder),
             target=args.target,
             name=args.name,
             options=args.options,
@@ -192,8 +238,12 @@ class Verbs:
     def send_attach(self, request: api.AttachRequest) -> api.Outcome:
         return self._with_warnings(self.client.attach(request, self._on_event))
 
+    def hand_over(self, request: ViaRequest) -> api.Outcome:
+        return self._with_warnings(self.client.hand_over(request, self._on_event))
+
     def act(self, args: Namespace, verb: str, request: api.Action, session: str | None = None) -> api.Outcome:
-        request.yes, request.environ = args.yes, laptop.shared_environ()
+        request.yes = args.yes
+        request.environ = laptop.shared_environ()
         request.provider_environ = laptop.provider_environ()
         self.front.progress("Working")
         session = session or self.session(args)
@@ -209,9 +259,13 @@ class Verbs:
     def _secret_names(self, args: Namespace) -> tuple[str, ...]:
         """Without the flag, a session keeps those that it has, and the hub takes only what is that session's."""
         if "secret" in args.options:
-            return settings.Settings(secret=args.options["secret"]).secret
+            return (*settings.Settings(secret=args.options["secret"]).secret, *logins.VARIABLES)
         standing = settings.Settings(**settings.read_file(self.client.home.config_file)).secret
-        return (*standing, *(name for info in self.client.sessions(everything=True) for name in info.secrets))
+        return (
+            *standing,
+            *logins.VARIABLES,
+            *(name for info in self.client.sessions(everything=True) for name in info.secrets),
+        )
 
     @staticmethod
     def report(outcome: api.Outcome, *, must_release: bool = False) -> Report:
@@ -219,7 +273,7 @@ class Verbs:
 
     def _with_warnings(self, outcome: api.Outcome) -> api.Outcome:
         for warning in dict.fromkeys(outcome.warnings):
-            self.front.warn(warning)
+            self.warn(warning)
         return outcome
 
     def _on_event(self, event: api.Event) -> None:
@@ -233,10 +287,24 @@ class Verbs:
                 self.client.answer(event.prompt, answer)
 
 
-def _unreleased(outcome: api.Outcome) -> GpuextError | None:
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise UsageError("The current folder has been deleted. Go to another, or give --folder a full path.") from None
+
+
+def path_below(folder: str) -> str | None:
+    """Where this process stands in `folder`, with `/` between names. None if it is elsewhere."""
+    here = Path(working_folder() or "")
+    return "/".join(here.relative_to(folder).parts) if folder and here.is_relative_to(folder) else None
+
+
+def _unreleased(outcome: api.Outcome) -> PartialFailure | None:
     if not (outcome.session and outcome.session.unreleased):
         return None
-    return GpuextError(
+    return PartialFailure(
         f"{some(outcome.session.unreleased)} may still be billed. The release is tried again while the laptop is on, "
-        "and `status` shows it until it is confirmed."
+        "and `status` shows it until it is confirmed.",
+        code="not_released",
     )

@@ -1,1 +1,1 @@
-"""What to install on a box, and how."""
+"""Decide what to install on a box, and install it there."""

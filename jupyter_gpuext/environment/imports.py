@@ -1,4 +1,4 @@
-"""What a folder's code imports and runs, read as text so that a file that does not parse costs nothing."""
+"""Find what a folder's code imports and runs. It is read as text, so a syntax error does no harm."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 #: What is missed is installed at its first import, so the search can afford to stop early.
-MAX_ENTRIES, MAX_FILES = 5000, 300
-MAX_SCRIPT_BYTES, MAX_NOTEBOOK_BYTES = 500_000, 50_000_000
+MAX_ENTRIES = 5000
+MAX_FILES = 300
+MAX_SCRIPT_BYTES = 500_000
+MAX_NOTEBOOK_BYTES = 50_000_000
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _BY_NAME = re.compile(r"^[ \t]*(?:%(?:re)?load_ext|%(?=matplotlib)|!\s*python3? -m)[ \t]*(\w+)", re.MULTILINE)
 _COMMAND = re.compile(r"^[ \t]*!\s*(?:nohup\s+)?([\w.-]+)", re.MULTILINE)
@@ -37,15 +39,19 @@ def names_in(code: str) -> Iterator[str]:
 
 def _scripts(folder: Path, ignores: Callable[[str, bool], bool]) -> Iterator[Path]:
     """Shallow ones first."""
-    waiting, entries, files = [""], 0, 0
+    waiting = [""]
+    entries = 0
+    files = 0
     for prefix in waiting:
         with contextlib.suppress(OSError), os.scandir(folder / prefix) as listing:
             for count, entry in enumerate(listing):
-                if (entries := entries + 1) > MAX_ENTRIES or files == MAX_FILES:
+                entries += 1
+                if entries > MAX_ENTRIES or files == MAX_FILES:
                     return
                 if count > MAX_ENTRIES // 5:  # a folder of data
                     break
-                path, is_dir = prefix + entry.name, entry.is_dir(follow_symlinks=False)
+                path = prefix + entry.name
+                is_dir = entry.is_dir(follow_symlinks=False)
                 if is_dir and not ignores(path, True) and not _is_environment(Path(entry.path)):
                     waiting.append(f"{path}/")
                 elif entry.name.endswith(".py") and not is_dir and not ignores(path, False):

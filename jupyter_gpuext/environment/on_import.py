@@ -25,12 +25,15 @@ class _WaitForPackage:
     def _wait_for(self, module: str) -> bool:
         """Returns whether the matter is closed. A network that was down gets another try."""
         import importlib.machinery
+        import os
         import subprocess
 
-        from .box_root import ROOT, recall
+        from .box.box_root import ROOT, recall
 
-        names, found = self._modules.get(module, []), importlib.machinery.PathFinder.find_spec(module)
-        is_the_users_own = found and found.origin and found.origin.startswith(str(ROOT / "work"))
+        names = self._modules.get(module, [])
+        found = importlib.machinery.PathFinder.find_spec(module)
+        own = (ROOT / "work", ROOT / "included")
+        is_the_users_own = found and found.origin and os.path.realpath(found.origin).startswith(tuple(map(str, own)))
         if is_the_users_own or set(names) <= set(recall("settled", [])):
             read_new_path_files()
             return True
@@ -42,6 +45,29 @@ class _WaitForPackage:
         importlib.invalidate_caches()
         read_new_path_files()
         return not waiting.returncode
+
+
+class _MarkDownloads:
+    """Has `torch.hub` mark what it fetches, which is then not taken for the user's work."""
+
+    def find_spec(self, name: str, path: "list[str] | None" = None, target: object = None) -> object:
+        if name != "torch.hub":
+            return None
+        from importlib.machinery import PathFinder, SourceFileLoader
+
+        from ..checkpoint.sources.download_marks import marking
+
+        class Loader(SourceFileLoader):
+            def exec_module(self, module: object) -> None:
+                super().exec_module(module)  # type: ignore[arg-type]
+                if download := vars(module).get("download_url_to_file"):
+                    vars(module)["download_url_to_file"] = marking(download)
+
+        spec = PathFinder.find_spec(name, path)
+        if not spec or type(spec.loader) is not SourceFileLoader:
+            return None
+        spec.loader = Loader(name, spec.loader.path)
+        return spec
 
 
 def read_new_path_files() -> None:
@@ -77,6 +103,7 @@ def at_start() -> None:
     if "GPUEXT_INSTALLING" in os.environ or program.startswith("jupyter_gpuext."):
         return
     if program.rstrip("0123456789.") != "pip":
+        sys.meta_path.insert(0, _MarkDownloads())  # type: ignore[arg-type]
         install()
     elif not _held and {"install", "uninstall"} & set(words):
         _join_pip(words)
@@ -84,10 +111,9 @@ def at_start() -> None:
 
 def _join_pip(words: list[str]) -> None:
     """pip takes its turn with our installer, and the indexes that it is given are noted for the next box."""
-    import re
     import subprocess
 
-    from . import box_root
+    from .box import box_root
 
     os.environ[box_root.INSTALLING] = "1"
     if box_root.is_busy():
@@ -95,12 +121,47 @@ def _join_pip(words: list[str]) -> None:
     if "install" in words and not box_root.plan()["layered"]:
         step = [sys.executable, "-m", "jupyter_gpuext.environment.prepare", "before-pip"]
         subprocess.run([*step, *words[words.index("install") + 1 :]], stdin=subprocess.DEVNULL, start_new_session=True)
-    _held.append(lock := box_root.locked())
+    lock = box_root.locked()
+    _held.append(lock)
     lock.__enter__()
-    given = re.findall(
-        r"(?:^| )(-i|-f|--index-url|--extra-index-url|--find-links)[ =](https?://[^\s@]+)(?= |$)", " ".join(words)
-    )
+    _note_indexes(words)
+
+
+def _note_indexes(words: list[str]) -> None:
+    import atexit
+    import re
+
+    from .box import box_root, site_packages
+
+    variables = {"-i": "PIP_INDEX_URL", "--extra-index-url": "PIP_EXTRA_INDEX_URL"}
+    own = [f"{flag} {url}" for flag, name in variables.items() for url in os.environ.get(name, "").split()]
+    flags = r"(?:^| )(-i|-f|--index-url|--extra-index-url|--find-links)[ =](https?://\S+)"
     options = [
-        f"{'--find-links' if flag in ('-f', '--find-links') else '--extra-index-url'} {url}" for flag, url in given
+        f"{'--find-links' if flag in ('-f', '--find-links') else '--extra-index-url'} {url}"
+        for flag, url in re.findall(flags, " ".join(words))
+        if "@" not in url
     ]
     box_root.remember("indexes", list(dict.fromkeys([*box_root.recall("indexes", []), *options])))
+    before = site_packages.installed()
+
+    def note_private(index: str) -> None:
+        """So that the next box asks that index for them, and no other."""
+        brought = [name for name, version in site_packages.installed().items() if before.get(name) != version]
+        box_root.remember("private", box_root.recall("private", {}) | dict.fromkeys(brought, index))
+
+    for url in [url for _, url in re.findall(flags, " ".join([*words, *own])) if "@" in url][:1]:
+        masked = box_root.without_secrets(url)
+        atexit.register(note_private, masked if re.search(r"\}:?@|^[^@]*$", masked) else re.sub("//[^/]*@", "//", url))
+    if "install" in words and not any("/" in word or word.endswith(".whl") for word in words[words.index("install") :]):
+        _keep_pip_from_namesakes()
+
+
+def _keep_pip_from_namesakes() -> None:
+    """Keep a pip that was given no index from installing public packages with the names of private ones."""
+    from .box import box_root, site_packages
+
+    recipe = box_root.recipe()
+    barred = recipe.left_out.keys() - site_packages.installed().keys()
+    if lines := [*box_root.private_pins(recipe).values(), *(f"{name}==0+private" for name in barred)]:
+        box_root.write("pip.txt", "\n".join(lines).encode())
+        os.environ["PIP_CONSTRAINT"] = f"{os.environ.get('PIP_CONSTRAINT', '')} {(box_root.STATE / 'pip.txt').as_uri()}"

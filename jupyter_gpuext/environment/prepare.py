@@ -12,17 +12,23 @@ from typing import Any
 from ..model.errors import GpuextError
 from ..model.text import some, with_reasons
 from ..system import spawn_detached
-from . import additions, box_root, conda, data, layers
-from .box_root import recall, remember, say
-from .installer import Installer
+from .box import additions, box_root, conda, data, gpu, layers
+from .box.box_root import recall, remember, say
+from .box.installer import Installer
 from .recipe import Additions
 
 
 def install_first(request: dict[str, Any]) -> None:
     """All that needs nothing of the folder. What the user replaced or removed on an earlier box is passed over."""
-    installer, users = Installer(), Additions(**request["additions"]).pip
+    installer = Installer()
+    users = Additions(**request["additions"]).pip
     recipe = installer.recipe
     remember("removed", list(users))
+    version = recipe.versions.get("torch", "")
+    if "torch" in recipe.first and recipe.has_gpu and recipe.sees_driver and gpu.torch_builds(version) == []:
+        say("unfit", f"No build of PyTorch {version} runs on the box's GPU under its driver. Take another version.")
+        if request["may_be_replaced"]:
+            return
     if recipe.conda_specs and recall("environment", None) != recipe.conda_specs:
         say("progress", "Installing environment.yml with micromamba")
         try:
@@ -32,11 +38,13 @@ def install_first(request: dict[str, Any]) -> None:
         except GpuextError as error:
             say("warning", f"environment.yml is not applied, and the laptop's packages are used. {error}")
     if failed := installer.need(recipe.first, lambda names: say("progress", f"Installing {some(names)}")):
-        say("warning", f"Not installed on the box: {with_reasons(failed, 3)}.")
+        kind = "unfit" if any(installer.is_the_boxs_fault(*one) for one in failed.items()) else "warning"
+        say(kind, f"Not installed on the box: {with_reasons(failed, 3)}.")
 
 
 def install_after_files(request: dict[str, Any]) -> None:
-    installer, wanted = Installer(), Additions(**request["additions"])
+    installer = Installer()
+    wanted = Additions(**request["additions"])
     if lines := installer.recipe.unnamed:
         say("progress", "Installing what the project names by path or URL")
         if failed := installer.install_for_user({line.rpartition("@")[2]: line for line in lines}, [], with_deps=True):
@@ -62,7 +70,9 @@ def wait_for_import(names: list[str]) -> None:
         tell("progress", "Waiting for other packages to be installed on the box…")
     failed = Installer().need(names, lambda missing: tell("progress", f"Installing {some(missing)} on the box…"))
     if names[0] in failed:  # the others are optional
-        tell("warning", f"Could not install {names[0]}: {failed[names[0]]}. Try %pip install.")
+        is_left_out = names[0] in box_root.recipe().left_out
+        advice = "Put its wheel in the folder, and %pip install that" if is_left_out else "Try %pip install"
+        tell("warning", f"Could not install {names[0]}: {failed[names[0]]}. {advice}.")
         sys.exit(1)
 
 
@@ -82,6 +92,9 @@ def main(step: str, *arguments: str) -> None:
         install_first(json.load(sys.stdin))
         say("progress", "Installing the laptop's other packages")
         Installer().install_rest()
+    elif step == "gpu":
+        if trouble := gpu.try_out():
+            say(*trouble)
     elif step == "after-files":
         install_after_files(json.load(sys.stdin))
     elif step == "data":

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+#: In the box's root, for the packages that the laptop sends.
+SENT_FOLDER = "sent"
+#: Vast's images keep their Python here, and only an interactive shell has it on its path.
+IMAGE_BIN = "/venv/main/bin"
+
 
 @dataclass
 class Recipe:
+    """The packages of one box, where they come from, and the order in which they are installed."""
+
     #: By name, the requirement of every package that may be installed, and the version that each is held to.
     requirements: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -16,8 +23,16 @@ class Recipe:
     modules: dict[str, list[str]] = field(default_factory=dict)
     #: Lines of a requirement file that name no package. They may refer to the folder, so they come after it.
     unnamed: list[str] = field(default_factory=list)
+    #: The project's indexes, for what a path or a URL depends on. Then those that only the box can reach, for all.
     index_options: list[str] = field(default_factory=list)
-    #: The box has a GPU, so uv is to pick the build of PyTorch that suits its driver.
+    box_only_options: list[str] = field(default_factory=list)
+    #: By name, what never comes from the box's index: a file in `SENT_FOLDER` or a URL, or why it is not to be had.
+    sent: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    #: Those that the laptop has from a folder, a repository or a URL, and those that a sent one asks for by its URL.
+    from_laptop: list[str] = field(default_factory=list)
+    named_by_url: list[str] = field(default_factory=list)
+    #: The box has a GPU, so it needs the build of PyTorch that suits that and its driver.
     has_gpu: bool = False
     #: False where the installer runs on another machine than the cells, so that the index's own build must do.
     sees_driver: bool = True
@@ -38,6 +53,8 @@ class Additions:
     #: The arguments of each `%conda install`.
     conda: list[list[str]] = field(default_factory=list)
     version: int = 1
+    #: By name, the index of a package that pip was given a password for. The password is not kept.
+    private: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.pip or self.apt or self.conda)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -28,7 +29,11 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     warnings.filterwarnings("ignore", module="asyncssh")
     skip_slow_imports()
-    from .app import run_hub
+    gc.disable()  # imports make no garbage, and looking for some takes a fifth of their time
+    from .api.server import run_hub
+
+    gc.freeze()
+    gc.enable()
 
     async def run() -> None:
         await run_hub(home)

@@ -6,18 +6,13 @@ import asyncio
 from collections.abc import Mapping
 
 from ..model.errors import GpuextError
+from ..model.news import RETRY_DELAYS_S
 from ..providers.endpoints import Offline
 from ..providers.http import BadUrl, send
 
-RETRY_DELAYS_S = (2, 15, 60)
 
-
-async def post(url: str, environ: Mapping[str, str], news: Mapping[str, str]) -> str | None:
-    """Returns why it did not arrive. Slack reads `text`, and Discord `content`."""
-    line = f"{news['session']}: {news['message']}"
-    # What a box said must not mention anybody, or become a link.
-    for_slack = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    body = {**news, "text": for_slack, "content": line[:2000], "allowed_mentions": {"parse": []}}
+async def post(url: str, environ: Mapping[str, str], body: Mapping[str, object]) -> str | None:
+    """Returns why it did not arrive."""
     for delay_s in (0, *RETRY_DELAYS_S):
         await asyncio.sleep(delay_s)
         try:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..model.box_files import AGENT_LOCK
+from ..model.box_files import AGENT_LOCK, UNLINK_SCRIPT
 from ..model.errors import GpuextError
-from .messages import EXIT_GONE, LANE_SOCKET
+from ..protocol import BULK_SOCKET, EXIT_GONE
 from .shell import Shell, quote_path, sh
 from .transport import Transport
 
@@ -23,9 +23,9 @@ def job_command(root: str) -> str:
     return f"cd {quote_path(root + '/state')} && exec {_AGENT} job"
 
 
-def lane_command(root: str) -> str:
+def bulk_command(root: str) -> str:
     """A further channel to the running agent. It loads none of our package, so that it starts at once."""
-    pipe = f"../env/bin/python -I -S ../code/jupyter_gpuext/agent/pipe.py {LANE_SOCKET}"
+    pipe = f"../env/bin/python -I -S ../code/jupyter_gpuext/agent/pipe.py {BULK_SOCKET}"
     return sh(f"cd {quote_path(root + '/state')} && exec {pipe}")
 
 
@@ -34,7 +34,8 @@ async def vacate(transport: Transport, root: str, *, keep_disk: bool) -> None:
     state = quote_path(root + "/state")
     stop = f"if [ -f {state}/{AGENT_LOCK} ]; then (cd {state} && {_AGENT} stop); fi"
     if keep_disk:
-        await Shell(transport, "/").must(stop, to="end our processes", otherwise="Log in and look at that folder.")
+        script = f"{stop} && {_unlink(root)}"
+        await Shell(transport, "/").must(script, to="end our processes", otherwise="Log in and look at that folder.")
     else:
         await remove_root(transport, root, first=stop)
 
@@ -42,5 +43,9 @@ async def vacate(transport: Transport, root: str, *, keep_disk: bool) -> None:
 async def remove_root(transport: Transport, root: str, first: str = "true") -> None:
     if not root.rpartition("/")[2].startswith("gpuext-"):
         raise GpuextError(f"Refusing to remove {root}, which is not a folder of ours. Remove it yourself.")
-    script = f"{first}; rm -rf {quote_path(root)}"
+    script = f"{first}; {_unlink(root)}; rm -rf {quote_path(root)}"
     await Shell(transport, "/").must(script, to=f"remove {root}", otherwise="Log in and look at that folder.")
+
+
+def _unlink(root: str) -> str:
+    return f"{{ sh {quote_path(f'{root}/state/{UNLINK_SCRIPT}')} 2>/dev/null || true; }}"

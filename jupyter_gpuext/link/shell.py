@@ -31,14 +31,17 @@ class Shell:
     """Runs scripts in one folder of a box."""
 
     def __init__(self, transport: Transport, folder: str) -> None:
-        self._transport, self._folder = transport, folder
+        self._transport = transport
+        self._folder = folder
 
     async def attempt(self, script: str, stdin: bytes = b"") -> Finished:
         return await run(self._transport, sh(f"cd {quote_path(self._folder)} && {{ {script}; }}"), stdin)
 
-    async def must(self, script: str, stdin: bytes = b"", *, to: str, otherwise: str) -> str:
+    async def must(
+        self, script: str, stdin: bytes = b"", *, to: str, otherwise: str, kind: type[GpuextError] = GpuextError
+    ) -> str:
         finished = await self.attempt(script, stdin)
         if finished.status:
             reason = last_lines(finished.errors or finished.output) or f"exit status {finished.status}"
-            raise GpuextError(f"Could not {to} on the box: {reason}. {otherwise}")
+            raise kind(f"Could not {to} on the box: {reason}. {otherwise}")
         return finished.output

@@ -1,4 +1,4 @@
-"""Background work whose failures are heard, and that ends with its owner."""
+"""Helpers for asyncio: background tasks, waits on conditions, and time limits."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from typing import Any, TypeVar
 
 from ..model.errors import GpuextError
+from ..retry import Backoff
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -23,6 +24,8 @@ def quietly(text: str) -> None:
 
 
 class Tasks:
+    """A set of background tasks, whose failures are logged."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -49,6 +52,23 @@ class Tasks:
             )
 
 
+class NamedTasks(Tasks):
+    """Tasks of which at most one of each name runs at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: set[Hashable] = set()
+
+    def is_running(self, name: Hashable) -> bool:
+        return name in self._names
+
+    def begin(self, name: Hashable, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if name not in self._names:
+            task = self.spawn(work())
+            self._names.add(name)
+            task.add_done_callback(lambda _: self._names.remove(name))
+
+
 class Changes:
     """Lets tasks wait for a condition on plain attributes. Whoever changes one calls `notify`."""
 
@@ -66,23 +86,50 @@ class Changes:
 
         if not condition():
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(wait(), timeout_s)
+                await (wait() if timeout_s is None else within(wait(), timeout_s))
         return bool(condition())
+
+    async def unless(self, condition: Callable[[], object], work: Coroutine[Any, Any, None]) -> bool:
+        """Do `work`, and cancel it if the condition comes true. Returns whether it ended without that."""
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self.notify())
+        try:
+            while not await self.until(lambda: task.done() or condition(), 1):
+                pass  # for a change that nobody notifies of
+        finally:
+            is_cut = task.cancel()
+            if is_cut:
+                await asyncio.wait([task])
+                if not task.cancelled():
+                    task.exception()  # or it would be logged as never retrieved
+        if not is_cut:
+            task.result()
+        return not is_cut and not condition()
 
 
 async def polls(seconds: float) -> AsyncIterator[float]:
     """Yields the time waited so far: at once, then less and less often, and once more at the end."""
-    started, delay = time.monotonic(), 0.1
+    started = time.monotonic()
+    backoff = Backoff(0.1, LONGEST_POLL_S, factor=1.5)
     yield 0
     while (left := started + seconds - time.monotonic()) > 0:
-        await asyncio.sleep(min(delay, left))
-        delay = min(1.5 * delay, LONGEST_POLL_S)
+        await asyncio.sleep(min(backoff.next(), left))
         yield time.monotonic() - started
+
+
+async def within(work: Awaitable[T], seconds: float | None) -> T:
+    """As `asyncio.wait_for`, which before Python 3.12 forgets a cancellation that comes just as the work ends."""
+    task = asyncio.ensure_future(work)
+    try:
+        return (await asyncio.gather(asyncio.wait_for(task, seconds)))[0]
+    finally:
+        task.cancel()  # for a cancellation that comes before `wait_for` has begun
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Finish `work` even if the caller is cancelled meanwhile, and only then pass that on."""
-    task, cancelled = asyncio.ensure_future(work), False
+    task = asyncio.ensure_future(work)
+    cancelled = False
     while not task.done():
         try:
             await asyncio.wait([task])

@@ -8,13 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..model.errors import Unreachable
-from .frames import Buffer
+from ..protocol.frames import Buffer
 
 READ_BYTES = 1 << 20
 MAX_CAPTURE_BYTES = 1 << 16
 
 
 class Stream(Protocol):
+    """Bytes in both directions."""
+
     async def read(self) -> bytes:
         """Some bytes, or none once the stream has ended for any reason."""
 
@@ -36,6 +38,8 @@ class Command(Stream, Protocol):
 
 
 class Transport(Protocol):
+    """A connection to a box, on which commands can be started."""
+
     async def start(self, command: str) -> Command:
         """Run one line in the login shell."""
 
@@ -43,10 +47,14 @@ class Transport(Protocol):
 
 
 class Readable(Protocol):
+    """A source of bytes, such as a process's error output."""
+
     async def read(self, n: int, /) -> bytes: ...
 
 
 class Finished(NamedTuple):
+    """A command that has ended, with the end of its output."""
+
     status: int
     output: str
     errors: str
@@ -77,8 +85,11 @@ async def run(transport: Transport, line: str, stdin: bytes = b"") -> Finished:
 
 
 class SocketStream:
+    """A `Stream` over asyncio's reader and writer."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     async def read(self) -> bytes:
         try:

@@ -21,7 +21,7 @@ FORGET_S = 1.0
 
 
 class Window:
-    """It widens while answers come about as fast as the fastest one did, and narrows when they lag."""
+    """A limit on the bytes under way. It widens while answers come fast, and narrows when they lag."""
 
     def __init__(self) -> None:
         self.limit = SMALLEST_BYTES
@@ -45,7 +45,8 @@ class Window:
             size += size_of(item)
             if size >= min(self.piece_bytes, most) or len(batch) == BATCH_ITEMS:
                 yield batch, size
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch, size
 
@@ -60,17 +61,20 @@ class Window:
             def ended(task: asyncio.Task[None]) -> None:
                 running.discard(task)
                 if not task.cancelled():
-                    if error := task.exception():
+                    error = task.exception()
+                    if error:
                         failures.append(error)
                     else:
                         self._adapt(size, time.monotonic() - started)
                 self._leave(size)
 
-            running.add(task := asyncio.ensure_future(work(item)))
+            task = asyncio.ensure_future(work(item))
+            running.add(task)
             task.add_done_callback(ended)
 
         if not self._under_way and time.monotonic() - self._used_at > FORGET_S:
-            self.limit, self._fastest_s = SMALLEST_BYTES, math.inf
+            self.limit = SMALLEST_BYTES
+            self._fastest_s = math.inf
         try:
             for item, size in items:
                 await self._enter(size)

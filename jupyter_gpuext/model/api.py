@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from .capabilities import Capabilities
+from .errors import ErrorInfo as ErrorInfo
 from .guard import Way
 from .states import State
 
@@ -14,12 +15,18 @@ API_VERSION = 1
 API_ROOT = "/gpuext/api"
 #: An SSH client that sends this variable runs a job, and not an editor's server: the session stays awake for it.
 KEEP_AWAKE = "GPUEXT_KEEP_AWAKE"
+#: An SSH client's variable with the subfolder of the project to start in, as UTF-8 in hex.
+START_IN = "GPUEXT_START_IN"
 LONGEST_NOTICE_S = 600
 MAX_REQUEST_BYTES = 16 << 20
+#: A request's header with the client's working folder, percent-encoded. A project that has moved may be there.
+CWD_HEADER = "Gpuext-Cwd"
 EVENT_LINES = "application/x-ndjson"
 
 #: `sleepy` comes shortly before an idle sleep, which `wake` puts off.
-News = Literal["finished", "preempted", "near_limit", "limit_reached", "release_failed", "unguarded", "stray", "sleepy"]
+News = Literal[
+    "finished", "preempted", "near_limit", "limit_reached", "release_failed", "unguarded", "stray", "sleepy", "silent"
+]
 
 
 @dataclass
@@ -48,14 +55,18 @@ class ClientContext:
     editables: list[Editable] = field(default_factory=list)
     #: Importable name to a distribution that came from a URL or a folder.
     unfetchable: dict[str, str] = field(default_factory=dict)
+    #: Libraries' switches that a box gets, such as `WANDB_MODE`, and the variables that say where logins are stored.
+    switches: dict[str, str] = field(default_factory=dict)
+    login_places: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class AttachRequest:
-    """Start a session, or join or change the one that `key` has."""
+    """A request to start a session, or to join or change the one that `key` has."""
 
     key: str
     context: ClientContext
+    #: The notebook's folder, or the terminal's. Without `folder`, the project around it is synced.
     default_folder: str
     folder: str | None = None
     target: str | None = None
@@ -75,27 +86,35 @@ class AttachRequest:
     #: The id of the one offer to rent.
     offer: str | None = None
     provider_environ: dict[str, str] = field(default_factory=dict, repr=False)
-    #: The values of the variables that `secret` names. The hub keeps them in memory only.
+    #: The values of the variables that `secret` names, or that may be offered. The hub keeps them in memory only.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    #: Those of them that cells have set.
+    secrets_of_cells: list[str] = field(default_factory=list)
 
 
 @dataclass
 class ProviderRequest:
+    """A request for which the hub asks providers."""
+
     #: The client's variables that bear on providers: keys, endpoints, proxies. They never enter the ledger.
     provider_environ: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass
 class OffersRequest(ProviderRequest):
+    """The arguments of `offers`."""
+
     gpu: str | None = None
     options: dict[str, str] = field(default_factory=dict)
     hours: str | None = None
-    #: Whose `gpuext.toml` applies.
+    #: A folder of the project whose `gpuext.toml` applies.
     folder: str | None = None
 
 
 @dataclass
 class LoginRequest(ProviderRequest):
+    """The arguments of `login`."""
+
     #: Null asks for it.
     key: str | None = field(default=None, repr=False)
     #: Whether boxes may hold the key, to end themselves. Null asks, where that matters.
@@ -106,6 +125,16 @@ class LoginRequest(ProviderRequest):
 
 @dataclass
 class TrialRequest(ProviderRequest):
+    """The arguments of `doctor --live`."""
+
+    yes: bool = False
+
+
+@dataclass
+class CleanRequest(ProviderRequest):
+    """The arguments of `clean`."""
+
+    dry_run: bool = False
     yes: bool = False
 
 
@@ -113,7 +142,7 @@ class TrialRequest(ProviderRequest):
 class Action:
     """What every action on a session may carry."""
 
-    #: Agrees to every question. `interrupt` agrees only to ending a running cell.
+    #: Agrees to every question. `interrupt` agrees only to ending a running cell or script.
     yes: bool = False
     interrupt: bool = False
     environ: dict[str, str] | None = None
@@ -123,28 +152,40 @@ class Action:
 
 @dataclass
 class SetRequest(Action):
+    """The arguments of `set`."""
+
     options: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class DetachRequest(Action):
+    """The arguments of `detach`."""
+
     keep: bool = False
+    #: Only save, and pack the variables as a parcel. The notebook stays attached while it loads them.
+    prepare: bool = False
+    #: The checkpoint that it has loaded.
+    loaded: str | None = None
 
 
 @dataclass
 class RestoreRequest(Action):
+    """The arguments of `restore`."""
+
     checkpoint: str | None = None
 
 
 @dataclass
 class DrillRequest(Action):
+    """The arguments of `drill`."""
+
     #: The warning that the box gets.
     notice_seconds: float = 0
 
 
 @dataclass
 class RunRequest(Action):
-    """Hand a notebook to the box, which runs it to its end with or without the laptop."""
+    """A notebook for the box to run to its end, with or without the laptop."""
 
     #: In the format of an .ipynb file.
     notebook: str = field(default="", repr=False)
@@ -154,22 +195,30 @@ class RunRequest(Action):
 
 @dataclass
 class ForwardRequest(Action):
+    """The arguments of `forward`."""
+
     port: int = 0
     local: int | None = None
 
 
 @dataclass
 class PushRequest(Action):
+    """The packed variables that `push` copies to the box."""
+
     parcel: str = ""
 
 
 @dataclass
 class PullRequest(Action):
+    """The variables that `pull` copies from the box."""
+
     names: list[str] = field(default_factory=list)
 
 
 @dataclass
 class TrashRequest(Action):
+    """The arguments of `trash`."""
+
     #: Files, folders or patterns, relative to the synced folder.
     paths: list[str] = field(default_factory=list)
     restore: bool = False
@@ -177,7 +226,34 @@ class TrashRequest(Action):
 
 
 @dataclass
+class FilesRequest(Action):
+    """The arguments of `files`."""
+
+    #: Paths on the box to fetch. Without any, the files are listed.
+    get: list[str] = field(default_factory=list)
+    #: The laptop's folder that they go into.
+    to: str = ""
+    #: The caller's home folder, which its shell has put in the place of a `~`.
+    home: str = ""
+
+
+@dataclass
+class OwnFile:
+    """One of the box's own files."""
+
+    #: One in the project is relative to it.
+    path: str
+    #: `file`, `folder` or `link`.
+    kind: str
+    bytes: int
+    #: Why no checkpoint holds it, if so.
+    not_kept: str | None = None
+
+
+@dataclass
 class TrashedFile:
+    """One version of a file that the box deleted or overwrote."""
+
     path: str
     #: Names this version, together with all that were replaced at the same moment.
     version: str
@@ -187,6 +263,8 @@ class TrashedFile:
 
 @dataclass
 class CheckpointInfo:
+    """One saved state of a session's variables."""
+
     id: str
     created: str
     variables: list[str]
@@ -198,16 +276,41 @@ class CheckpointInfo:
     safe: bool
     #: The bytes of its largest variables. Those that share objects are named together.
     sizes: dict[str, int] = field(default_factory=dict)
-    #: Of `bytes`, what its `%%gpu setup` cells make again, and so never left the box.
+    #: Of `bytes`, what is made again from a download or by a `%%gpu setup` cell, and so need not travel.
     remade_bytes: int = 0
     #: Where its cell stood, if it was made in the middle of one.
     loop: str | None = None
     #: The bucket that holds it. Null is the laptop.
     store: str | None = None
+    #: Whether `keep_ended` holds for it. One that 0.1.0 stored stays until `clean`.
+    expires: bool = False
+    #: When its session ended with it.
+    ended: str | None = None
+    #: Of `bytes`, the box's own files.
+    files_bytes: int = 0
+    #: If only those files have changed, the checkpoint whose variables it has.
+    repeats: str | None = None
+
+
+@dataclass
+class Holding:
+    """Something that we keep, as `clean` finds it."""
+
+    what: str
+    #: `laptop`, a provider, a host or a bucket.
+    place: str
+    session: str | None
+    bytes: int | None
+    usd_per_day: float = 0
+    only_copy: bool = False
+    #: `frees` is what a dry run would free. What `asks` goes only with the user's word, which it has not had.
+    fate: Literal["freed", "frees", "asks", "kept"] = "kept"
 
 
 @dataclass
 class GpuUsage:
+    """The load on one GPU."""
+
     percent: float | None
     #: In bytes, as are all sizes of a `Usage`.
     memory_used: float | None
@@ -216,6 +319,8 @@ class GpuUsage:
 
 @dataclass
 class Usage:
+    """The load on a box."""
+
     gpus: list[GpuUsage]
     cpu_percent: float
     memory_used: float
@@ -226,6 +331,8 @@ class Usage:
 
 @dataclass
 class Forward:
+    """A port of the box, and the laptop's port that leads to it."""
+
     port: int
     local: int
 
@@ -240,6 +347,8 @@ class GatewayInfo:
 
 @dataclass
 class GuardInfo:
+    """The state of a box's guard."""
+
     state: Literal["arming", "armed", "unguarded"]
     #: What it can do to the box while the laptop is away.
     ways: list[Way]
@@ -249,6 +358,8 @@ class GuardInfo:
 
 @dataclass
 class StoppedBox:
+    """A stopped box whose disk is still billed."""
+
     box_id: str
     #: USD for its disk.
     price_per_hour: float
@@ -258,6 +369,8 @@ class StoppedBox:
 
 @dataclass
 class SessionInfo:
+    """A session, as `status` shows it."""
+
     name: str
     state: State
     provider: str
@@ -278,7 +391,7 @@ class SessionInfo:
     max_time_seconds: float | None
     max_price: float | None
     checkpoint: CheckpointInfo | None
-    #: What would be lost if the box vanished now.
+    #: What would be lost if its boxes vanished now, stopped ones too. Empty only if that is known to be nothing.
     at_risk: list[str]
     problem: str | None
     offer: OfferInfo | None = None
@@ -308,10 +421,64 @@ class SessionInfo:
     conflicts: list[str] = field(default_factory=list)
     #: With `--nodes`, the boxes besides `box_id`. The price and the cost are those of all.
     workers: list[str] = field(default_factory=list)
+    #: `--away`, as it is in force.
+    away_seconds: float | None = None
+    #: The first line of each cell that was queued last and never ran.
+    not_run: list[str] = field(default_factory=list)
+
+
+CellState = Literal["waiting", "running", "ok", "error", "not_run"]
+
+
+@dataclass
+class CellRun:
+    """One run of a cell on a box, with its outputs as a notebook file keeps them."""
+
+    #: The id of its `execute_request`.
+    id: str
+    #: The editor's id of the cell. A cell with `%gpu` lines has a run for each other part, all with the same count.
+    cell_id: str | None
+    count: int | None
+    code: str
+    state: CellState
+    outputs: list[dict[str, Any]]
+    #: Whether it was queued behind the one before it, as in a Run All.
+    follows: bool
+    #: The CRC-32 of the whole cell's source, in UTF-16-LE. `code` may be only a part, with its secrets masked.
+    source_crc: int
+    #: In seconds since 1970.
+    queued_at: float
+    #: Whether an editor has said that the notebook needs it no more.
+    is_settled: bool
+
+
+@dataclass
+class SessionOutput:
+    """What a session's cells have shown."""
+
+    #: Those that have changed since the version that was asked for, in the order in which they were queued.
+    runs: list[CellRun]
+    #: Those that are kept, changed or not.
+    ids: list[str]
+    version: int
+    #: Whether a cell or a detached run is under way.
+    is_busy: bool = False
+
+
+@dataclass
+class SeenRequest:
+    """What an editor has done with runs. The id of a request stands for all of its parts."""
+
+    #: It shows these in their cells, so `attach --resume` does not print them again.
+    shown: list[str] = field(default_factory=list)
+    #: These were saved, cleared or run anew, and are not to be put into the notebook again.
+    settled: list[str] = field(default_factory=list)
 
 
 @dataclass
 class OfferInfo:
+    """An offer, as `offers` lists it."""
+
     id: str
     provider: str
     gpu: str
@@ -344,10 +511,24 @@ class OfferInfo:
     total: float | None = None
     saving_percent: int | None = None
     saving_against: str | None = None
+    #: In a list of offers that can be rented from here: whether its box could end its own bill, and keep its work then.
+    guarded: bool | None = None
+    keeps_work: bool | None = None
+    #: What it `needs` is `login` for its provider.
+    needs_login: bool = False
+    #: Its price counts so many times in a ranking: over 1 for an offer that is unguarded or keeps no work.
+    handicap: float = 1
+
+    @property
+    def caution(self) -> str:
+        """Its mark in a list."""
+        return ", ".join(["unguarded"] * (self.guarded is False) + ["keeps no work"] * (self.keeps_work is False))
 
 
 @dataclass
 class OfferList:
+    """The result of `offers`."""
+
     offers: list[OfferInfo]
     #: More offers pass the filters than the 1,000 that are listed.
     has_more: bool
@@ -356,6 +537,8 @@ class OfferList:
 
 @dataclass
 class ProviderInfo:
+    """A provider and the state of its key, as `doctor` shows it."""
+
     name: str
     title: str
     capabilities: Capabilities | None
@@ -374,6 +557,8 @@ class Backlog:
     journal: str
     last_seq: int
     cell: str | None = None
+    #: The runs that an editor has put into their own cells.
+    in_cells: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -392,18 +577,30 @@ class Outcome:
     skipped_files: dict[str, str] = field(default_factory=dict)
     #: What the trash holds, or what was restored from it.
     trash: list[TrashedFile] = field(default_factory=list)
+    holdings: list[Holding] = field(default_factory=list)
     #: What a dry run would try, in order.
     offers: list[OfferInfo] = field(default_factory=list)
+    #: From `attach`: the most that the box can cost if the laptop never returns, storage aside. Null for no bound.
+    worst_case_usd: float | None = None
+    #: The box's own files.
+    files: list[OwnFile] = field(default_factory=list)
+    #: From `attach`, for an editor: the first line of `message`, and those of its lines that the user must not miss.
+    summary: str = ""
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class LogLine:
+    """One line of a session's log."""
+
     time: str
     text: str
 
 
 @dataclass
 class HubInfo:
+    """The running hub, and the sessions that hold a box."""
+
     version: str
     api_version: int
     pid: int
@@ -421,20 +618,14 @@ class Prompt:
 
 @dataclass
 class Answer:
-    """`yes` confirms. Null means that this front end has nobody to ask."""
+    """The answer to a `Prompt`. `yes` confirms, and null means that this front end has nobody to ask."""
 
     value: str | None
 
 
 @dataclass
-class ErrorInfo:
-    kind: str
-    message: str
-
-
-@dataclass
 class Event:
-    """A `notice` is shown at once and stays, where `progress` is replaced by the next."""
+    """Something that the hub tells its clients. A `notice` stays, where `progress` is replaced by the next."""
 
     type: Literal[
         "state",

@@ -5,9 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from .guard import COPY_S, ENDING_S
+from .offers import Offer
+
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What a provider can do, and how it bills."""
+
     #: What a box is. A `host` is there before us and after us, and a `job` or a `pod` is lent by a scheduler.
     #: The other two are rented, by GPU.
     kind: Literal["host", "vm", "container", "job", "pod"] = "host"
@@ -19,6 +24,8 @@ class Capabilities:
     can_stop: bool = False
     #: What a stop keeps: the disk of any box, that of an on-demand box, or none.
     stop_keeps_disk: Literal["always", "on-demand", "never"] = "always"
+    #: Which boxes keep their work on storage that is apart from the machine's own disk, and outlasts that.
+    storage_apart: Literal["always", "spot", "without a volume", "never"] = "never"
     #: `--volume` works there.
     volumes: bool = False
     #: `--nodes` works there: a group's boxes reach each other on a network that nobody else does.
@@ -57,7 +64,17 @@ class Capabilities:
         """What starts the guard on a later boot. Most clouds run a virtual machine's boot script only once."""
         return "cron" if self.kind == "vm" else "boot script" if self.boot_script else "none"
 
-    def can_keep_disk(self, *, spot: bool) -> bool:
-        return self.can_stop and (
-            self.stop_keeps_disk == "always" or (self.stop_keeps_disk == "on-demand" and not spot)
-        )
+    @property
+    def ending_s(self) -> float:
+        """The most that a guard needs from when its box has to go, until the bill has ended."""
+        return ENDING_S + COPY_S * (self.storage_apart == "always")
+
+    def can_keep_disk(self, offer: Offer) -> bool:
+        """Whether a box of this offer can end its bill for compute, and keep its work."""
+        own_disk = self.stop_keeps_disk == "always" or (self.stop_keeps_disk == "on-demand" and not offer.spot)
+        return self.can_stop and (own_disk or self.keeps_work_apart(offer))
+
+    def keeps_work_apart(self, offer: Offer) -> bool:
+        """Whether a start puts the work on a fresh system, which may be a small one that only hands it over."""
+        cases = {"always": True, "spot": offer.spot, "without a volume": not offer.volume, "never": False}
+        return cases[self.storage_apart]

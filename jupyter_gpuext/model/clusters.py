@@ -19,6 +19,8 @@ _NOT_FOR_SBATCH = ("--array", "--clusters", "--wrap", "--wait", "--test-only", "
 
 @dataclass(frozen=True)
 class Gpus:
+    """How many GPUs a job or a pod asks for, and of which kind."""
+
     count: int
     #: As the cluster calls them. Empty is any.
     kind: str = ""
@@ -26,6 +28,8 @@ class Gpus:
 
 @dataclass(frozen=True)
 class Toleration:
+    """A Kubernetes taint that our pod accepts."""
+
     key: str
     value: str | None
     effect: str | None

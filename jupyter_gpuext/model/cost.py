@@ -10,6 +10,8 @@ AMOUNTS = ("hours", "compute", "disk", "volumes", "total", "saved_by_sleep", "sa
 
 @dataclass
 class Spend:
+    """The hours and dollars of a session, a provider, a day, or all of them."""
+
     #: Of boxes running.
     hours: float = 0
     compute: float = 0
@@ -39,6 +41,8 @@ class Billed:
 
 @dataclass
 class RentOrBuy:
+    """When a GPU of one's own would have paid for itself."""
+
     purchase_price: float
     #: How far back the usage goes, and what a month of it comes to.
     days: float
@@ -49,7 +53,19 @@ class RentOrBuy:
 
 
 @dataclass
+class Range:
+    """The bounds of the total, where boxes ended while the laptop was away."""
+
+    low: float
+    high: float
+    #: How many times a box's bill ended with nobody there to see when.
+    unseen_ends: int
+
+
+@dataclass
 class CostReport:
+    """The result of `cost`."""
+
     total: float
     overall: Spend
     by_session: list[Spend]
@@ -62,3 +78,5 @@ class CostReport:
     monthly_cap: float | None
     rent_or_buy: RentOrBuy | None = None
     estimate: bool = field(default=True)
+    #: What `total` may really be. Null where every box was seen to end.
+    range: Range | None = None

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
-from .offers import Offer, Shelf
+from . import cuda_builds
+from .offers import Offer, PriceList
 from .units import format_price
 
 _EUROPE = "AT BE BG CH CY CZ DE DK EE ES FI FR GB GR HR HU IE IS IT LT LU LV MT NL NO PL PT RO SE SI SK".lower()
@@ -36,16 +37,20 @@ _COUNTRIES = {
 
 
 class Rule(NamedTuple):
+    """One filter in force, and how to relax it."""
+
     #: As the user would write it, and what to do about it.
     name: str
     remedy: str
     passes: Callable[[Offer], bool]
-    #: It says the same of every offer on a shelf.
-    is_of_shelf: bool = False
+    #: It says the same of every offer in a `PriceList`.
+    is_per_list: bool = False
 
 
 @dataclass(frozen=True)
 class Filters:
+    """The settings that narrow a list of offers."""
+
     count: int | None = None
     spot: bool = False
     providers: tuple[str, ...] = ()
@@ -53,20 +58,27 @@ class Filters:
     max_price: Decimal | None = None
     min_reliability: float = 0
     secure: bool = False
+    #: RunPod's community hosts may have no public address, which shows only once one has been rented.
+    community: bool = True
     disk: float = 0
     min_ram: float = 0
     min_cpus: float = 0
     min_net: float = 0
     min_cuda: float = 0
+    #: The version of PyTorch that is to be installed.
+    torch: str = ""
 
     def rules(self) -> list[Rule]:
         """Those in force. Memory and CPUs must be stated to count; the other minimums hold where reported."""
-        f, lower, drop = self, "Lower it", "Change it or leave it out"
+        f = self
+        lower = "Lower it"
+        drop = "Change it or leave it out"
         cap = f.max_price or Decimal(0)
         candidates = [
             (f.providers, f"--provider {','.join(f.providers)}", drop, lambda o: o.provider in f.providers),
             (f.regions, f"--region {','.join(f.regions)}", drop, lambda o: is_in(o.region, f.regions)),
             (f.secure, "--secure", "Use --no-secure", lambda o: o.secure),
+            (not f.community, "--no-community", "Add --community", lambda o: o.secure or o.provider != "runpod"),
             (f.min_ram, f"--min-ram {f.min_ram:g}", lower, lambda o: (o.ram_gb or 0) >= f.min_ram),
             (f.min_cpus, f"--min-cpus {f.min_cpus:g}", lower, lambda o: (o.cpus or 0) >= f.min_cpus),
             (f.min_net, f"--min-net {f.min_net:g}", lower, lambda o: o.net_mbit is None or o.net_mbit >= f.min_net),
@@ -84,14 +96,20 @@ class Filters:
             ),
             (f.disk, f"--disk {f.disk:g}", lower, lambda o: o.max_disk_gb is None or o.max_disk_gb >= f.disk),
             (f.min_cuda, f"--min-cuda {f.min_cuda:g}", lower, lambda o: o.cuda is None or o.cuda >= f.min_cuda),
+            (
+                f.torch,
+                f"the need for a build of PyTorch {f.torch} that suits its GPU and driver",
+                "Take another GPU or another PyTorch, or use --env image",
+                lambda o: _has_build(f.torch, o),
+            ),
         ]
-        of_shelf = [
+        of_price_list = [
             (not f.spot, "on-demand only", "Add --spot", lambda o: not o.spot),
             (f.count, f"the GPU count of {f.count}", "Give another, as in A100:8", lambda o: o.gpu_count == f.count),
         ]
         return [
-            Rule(name, remedy, passes, is_of_shelf=group is of_shelf)
-            for group in (candidates, of_shelf)
+            Rule(name, remedy, passes, is_per_list=group is of_price_list)
+            for group in (candidates, of_price_list)
             for in_force, name, remedy, passes in group
             if in_force
         ]
@@ -103,10 +121,10 @@ def passing(offers: Iterable[Offer], rules: Sequence[Rule]) -> Iterator[Offer]:
     return iter(offers)
 
 
-def passing_on(shelf: Shelf, rules: Sequence[Rule]) -> Iterator[Offer]:
-    if not all(rule.passes(first) for first in shelf[:1] for rule in rules if rule.is_of_shelf):
+def passing_on(price_list: PriceList, rules: Sequence[Rule]) -> Iterator[Offer]:
+    if not all(rule.passes(first) for first in price_list[:1] for rule in rules if rule.is_per_list):
         return iter(())
-    return passing(shelf, [rule for rule in rules if not rule.is_of_shelf])
+    return passing(price_list, [rule for rule in rules if not rule.is_per_list])
 
 
 def narrow(offers: Iterable[Offer], rules: Sequence[Rule]) -> list[Offer]:
@@ -131,14 +149,22 @@ def is_in(region: str, wanted: tuple[str, ...]) -> bool:
     """By whole words, so `us` finds us-east-1, eastus2 and `Texas, US`, and not Russia."""
     words = _words(region)
     if not {"us", "usa"}.isdisjoint(words):  # `de` is Germany, and not Delaware
-        places, whole = ["us", "usa"], [one for one in wanted if len(one) > 2]
+        places = ["us", "usa"]
+        whole = [one for one in wanted if len(one) > 2]
     else:
-        places, whole = [_COUNTRIES[word] for word in words if word in _COUNTRIES], list(wanted)
+        places = [_COUNTRIES[word] for word in words if word in _COUNTRIES]
+        whole = list(wanted)
         if not {"eu", "eur", "europe"}.isdisjoint(words) or set(_EUROPE.split()) & {*places, *words[-1:]}:
             places += ["eu", "europe"]
     return any(one in places for one in wanted) or any(
         f" {' '.join(_words(one))} " in f" {' '.join(words)} " for one in whole
     )
+
+
+def _has_build(torch: str, offer: Offer) -> bool:
+    if offer.gpu.vendor not in (None, "NVIDIA"):
+        return True
+    return cuda_builds.fitting(torch, offer.gpu.compute_capability, offer.cuda, is_arm=offer.is_arm) != []
 
 
 def _price(offer: Offer) -> Decimal:

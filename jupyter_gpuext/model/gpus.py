@@ -13,6 +13,8 @@ MEMORY_TOLERANCE = 0.08
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU model with its memory and speed."""
+
     name: str
     memory_gb: int | None
     vendor: str | None = None
@@ -27,7 +29,9 @@ class Gpu:
         return " ".join(filter(None, [self.name, self.form, f"{self.memory_gb}GB" * bool(self.memory_gb)]))
 
 
-_NV, _AMD, _TT = "NVIDIA", "AMD", "Tenstorrent"
+_NV = "NVIDIA"
+_AMD = "AMD"
+_TT = "Tenstorrent"
 #: A model's first row stands for it where a provider does not say which it is, so that is the slower one.
 TABLE = [
     Gpu("P100", 16, _NV, 6.0, 18.7, 732),
@@ -120,7 +124,7 @@ _DETAIL = re.compile(
 
 @dataclass(frozen=True)
 class Spelling:
-    """What a name says. `model` is a name of the table, or else the name in capitals and digits alone."""
+    """A parsed GPU name. `model` is a name of the table, or else the name in capitals and digits alone."""
 
     model: str
     memory_gb: int | None = None

@@ -2,78 +2,133 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Literal
 
 FORMAT_VERSION = 1
 #: In the agent's state folder: all that the guard needs on any boot, and what it has counted so far.
-GUARD_FOLDER, RELEASE_FILE, COUNT_FILE = "guard", "release.sh", "count.json"
-#: A hub that has sent nothing for this long is away. A laptop that is suspended does not close its connections.
+GUARD_FOLDER = "guard"
+RELEASE_FILE = "release.sh"
+COUNT_FILE = "count.json"
+#: A hub whose watchdog has sent nothing for this long is away. A suspended laptop does not close its connections.
 AWAY_S = 20
 #: A box that starts again was most likely started by a hub, which needs this long to get in.
 BOOT_GRACE_S = 600
+#: How long a hub has to bring the work home from a box that is due to go: in any case, and at most.
+SAVE_S = 600
+LONGEST_SAVE_S = 3600
+#: The guard's own save, and all that it needs from when it is due until the bill has ended.
+LAST_SAVE_S = 900
+ENDING_S = 1200
+#: Where a stop is a copy, one that is under way has so much longer.
+COPY_S = 3600
+#: What the guard keeps of that time to destroy a box whose work it cannot keep.
+DESTROY_S = 75
+#: The guard leaves a hub that is there so much longer than that hub gives itself.
+HUB_FIRST_S = 120
+#: Exit statuses of a `stop`: the provider answers but the work cannot be kept, or its copy is still under way.
+CANNOT_KEEP = 74
+UNDER_WAY = 75
+_PATIENCE_S: dict[int | None, float] = {CANNOT_KEEP: ENDING_S, UNDER_WAY: ENDING_S + COPY_S}
 
 Way = Literal["stop", "destroy"]
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What the hub last agreed to."""
+    """The limits that the hub last gave the guard."""
 
     idle_s: float | None
-    #: Until `--budget` or `--max-time` is used up. These alone may cost work.
+    #: Until `--budget` or `--max-time` is used up.
     limit_s: float | None
     #: Until the monthly cap is reached.
     cap_s: float | None
     #: The hub's clock, carried forward for as long as the box runs. It tells a later hub when the bill ended.
     hub_time: float
-    #: The hub is there, has failed to release the box, and leaves that to the guard.
-    hub_gave_up: bool = False
+    #: Until `--away` is used up. A hub that is there keeps sending the whole of it.
+    away_s: float | None = None
 
     def after(self, seconds: float) -> Terms:
-        limit_s, cap_s = (None if left is None else left - seconds for left in (self.limit_s, self.cap_s))
-        return replace(self, limit_s=limit_s, cap_s=cap_s, hub_time=self.hub_time + seconds)
+        limit_s, cap_s, away_s = (None if s is None else s - seconds for s in (self.limit_s, self.cap_s, self.away_s))
+        return Terms(self.idle_s, limit_s, cap_s, self.hub_time + seconds, away_s)
 
     @property
     def is_spent(self) -> bool:
         return _is_up(self.limit_s) or _is_up(self.cap_s)
 
+    @property
+    def left_s(self) -> float | None:
+        """Until the box goes whatever it is doing, and whatever that costs."""
+        return min((s for s in (self.limit_s, self.cap_s, self.away_s) if s is not None), default=None)
+
 
 @dataclass(frozen=True)
-class Sighting:
-    """What the agent knows. An age is None where that has not happened since the agent started."""
+class AgentReport:
+    """What the agent reports to the guard. An age is None where that has not happened since the agent started."""
 
     terms: Terms | None = None
     hub_heard_s_ago: float | None = None
     active_s_ago: float | None = None
     work_is_safe: bool = False
     run_is_over: bool = False
+    #: The last save left variables in memory alone.
+    stop_loses_work: bool = False
 
 
-class Watch:
+class GuardState:
+    """The guard's timers, and its decision whether and how to release the box."""
+
     def __init__(self, terms: Terms, ways: frozenset[Way], *, after_boot: bool) -> None:
-        self.terms, self._ways = terms, ways
-        self._seen = Sighting()
-        self._idle_s = self._away_s = 0.0
+        self.terms = terms
+        self._ways = ways
+        self._seen = AgentReport()
+        self._idle_s = self._away_s = self._spent_s = self._due_s = 0.0
         self._grace_s = float(BOOT_GRACE_S * after_boot)
-        self._booted_spent = terms.is_spent
+        self._booted_spent = after_boot and _is_up(terms.left_s)
+        #: How often the provider has been asked since the box had to go.
+        self.attempts = 0
+        self._stop_status: int | None = None
 
-    def advance(self, seconds: float, seen: Sighting) -> None:
-        self._seen, self.terms = seen, seen.terms or self.terms.after(seconds)
+    def advance(self, seconds: float, seen: AgentReport) -> None:
+        self._seen = seen
+        self.terms = seen.terms or self.terms.after(seconds)
         self._idle_s = _newer(self._idle_s + seconds, seen.active_s_ago)
         self._away_s = _newer(self._away_s + seconds, seen.hub_heard_s_ago)
+        # Terms from before a boot are no grounds against a hub that is there: the limit may have been raised since.
+        self._booted_spent = self._booted_spent and not seen.terms
+        self._spent_s = (self._spent_s + seconds) * (self.terms.is_spent and not self._booted_spent)
         self._grace_s = 0 if seen.terms else self._grace_s - seconds
+        if not (self.reason and self.way):
+            self.attempts = 0
+            self._stop_status = None
+            self._due_s = 0
+        elif _is_up(self.terms.left_s):
+            self._due_s += seconds
+
+    def asked(self, way: Way, status: int | None) -> None:
+        """`status` is None for a request that got no answer."""
+        self.attempts = self.attempts + 1
+        self._stop_status = status if way == "stop" else None
+
+    @property
+    def is_copying(self) -> bool:
+        return self._stop_status == UNDER_WAY
 
     @property
     def reason(self) -> str | None:
-        """Why the box should go now. While the hub is there, that is for the hub to say."""
-        terms, in_grace = self.terms, self._grace_s > 0
-        if (self._away_s < AWAY_S and not terms.hub_gave_up) or (in_grace and self._booted_spent):
+        """Why the box should go now. A hub that is there says when it is idle, and has a while to keep a limit."""
+        terms = self.terms
+        in_grace = self._grace_s > 0
+        is_overdue = self._spent_s >= time_past_limit_s(can_stop="stop" in self._ways) + HUB_FIRST_S
+        if (self._away_s < AWAY_S and not is_overdue) or (in_grace and self._booted_spent):
             return None
         if _is_up(terms.limit_s):
             return "the session has used its --budget or --max-time"
         if _is_up(terms.cap_s):
             return "the monthly cap is reached"
+        if _is_up(terms.away_s):
+            return "the box has not heard from the laptop for its --away time"
         if in_grace:
             return None
         if self._seen.run_is_over:
@@ -82,12 +137,22 @@ class Watch:
 
     @property
     def way(self) -> Way | None:
-        """None where the only way out would lose work that no limit allows to be lost."""
-        if "destroy" in self._ways and self._seen.work_is_safe:
+        """None where the only way out would lose work, and there is time left to hold the box for that."""
+        is_due = _is_up(self.terms.left_s)
+        can_destroy = "destroy" in self._ways
+        if self._seen.stop_loses_work and not is_due:
+            return None
+        if "stop" not in self._ways:
+            return "destroy" if can_destroy and (self._seen.work_is_safe or is_due) else None
+        if can_destroy and self._due_s > _PATIENCE_S.get(self._stop_status, math.inf) - DESTROY_S:
             return "destroy"
-        if "stop" in self._ways:
-            return "stop"
-        return "destroy" if "destroy" in self._ways and _is_up(self.terms.limit_s) else None
+        # Each third try is a stop, which ends most of the bill if it is only the destroy that fails.
+        return "destroy" if can_destroy and self._seen.work_is_safe and self.attempts % 3 != 2 else "stop"
+
+
+def time_past_limit_s(*, can_stop: bool) -> float:
+    """How long a save that is getting on may take. Cutting it short costs nothing where the disk is kept."""
+    return SAVE_S if can_stop else LONGEST_SAVE_S
 
 
 def _is_up(left_s: float | None) -> bool:

@@ -1,11 +1,11 @@
-"""What can be rented, and the order in which it is best."""
+"""Offers, and how they are ranked."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -16,9 +16,12 @@ from .units import format_price
 HOURS_A_MONTH = 720
 HYPERSCALERS = ("aws", "azure", "gcp")
 #: What a rental is taken to move, for providers that charge for transfer: packages and data in, results out.
-TYPICAL_GB_IN, TYPICAL_GB_OUT = 10, 2
+TYPICAL_GB_IN = 10
+TYPICAL_GB_OUT = 2
 #: Over how long that charge is spread in the ranking, unless --hours says.
 TYPICAL_HOURS = Decimal(2)
+#: An offer that is unguarded, or cannot keep work, loses to a safe one that costs up to so much of its price.
+SAFETY_IS_WORTH = Decimal("1.1")
 _NO_GPU = Gpu("", None)
 #: These are sold only with an ARM processor.
 _ARM_GPUS = re.compile("T4G|(?:NVIDIA )?G[HB][0-9]", re.IGNORECASE)
@@ -44,6 +47,8 @@ class Volume:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
+    """A kind of machine that a provider rents out, with its price."""
+
     provider: str
     #: USD for the whole machine, disk included.
     price_per_hour: Decimal
@@ -76,6 +81,8 @@ class Offer:
     volume: Volume | None = None
     #: USD for its disk while it is stopped.
     stopped_per_hour: Decimal = Decimal(0)
+    #: On a marketplace, the computer behind it, which may be offered under many names.
+    machine: str = ""
 
     @property
     def is_arm(self) -> bool:
@@ -89,7 +96,7 @@ class Offer:
 
     @property
     def is_sound(self) -> bool:
-        """A price of nothing is a provider's way to say that it has none."""
+        """A provider gives a price of zero for an offer that it does not have."""
         return self.price_per_hour.is_finite() and 0 < self.price_per_hour < 10**6 and self.gpu_count > 0
 
     def __str__(self) -> str:
@@ -100,7 +107,7 @@ class Offer:
 
 
 #: Offers that differ in neither GPU, count nor kind, cheapest first. That is their order by value too.
-Shelf = list[Offer]
+PriceList = list[Offer]
 
 
 def storage_per_hour(gb: float, per_gb_month: Decimal) -> Decimal:
@@ -116,21 +123,22 @@ def rank(
     sort: str,
     limit: int,
     hours: Decimal | None = None,
-    shelves: Iterable[Iterable[Offer]] = (),
+    price_lists: Iterable[Iterable[Offer]] = (),
+    is_risky: Callable[[Offer], bool] = lambda offer: False,
 ) -> list[Offer]:
     """Best first. At the same price an on-demand offer beats a spot one, and a live one a listed one.
 
-    `shelves` are more offers, each shelf in order already. Only as much of them is read as gets into the result.
+    `price_lists` are more offers, each list in order already. Only as much of them is read as gets into the result.
     """
     spread = hours or TYPICAL_HOURS
 
-    def order(offer: Offer) -> tuple[Decimal | float, bool, bool]:
-        price = offer.price_per_hour + offer.transfer_cost / spread
+    def order(offer: Offer) -> tuple[Decimal | float, bool, bool, bool]:
+        price = (offer.price_per_hour + offer.transfer_cost / spread) * (SAFETY_IS_WORTH if is_risky(offer) else 1)
         # By value, a GPU of unknown speed comes last.
         score = price if sort == "price" else float(price) / ((offer.gpu.tflops or 1e-9) * offer.gpu_count)
-        return score, offer.spot, offer.as_of is not None
+        return score, is_risky(offer), offer.spot, offer.as_of is not None
 
-    return list(itertools.islice(heapq.merge(sorted(offers, key=order), *shelves, key=order), limit))
+    return list(itertools.islice(heapq.merge(sorted(offers, key=order), *price_lists, key=order), limit))
 
 
 def hyperscaler_prices(offers: Iterable[Offer]) -> dict[tuple[str, int | None], Offer]:

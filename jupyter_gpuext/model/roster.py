@@ -8,11 +8,14 @@ from typing import Any
 FORMAT_VERSION = 1
 MAX_NODES = 32
 #: In the agent's state folder. The second marks a node that runs no cells.
-ROSTER_FILE, WORKER_FILE = "roster.json", "is-worker"
+ROSTER_FILE = "roster.json"
+WORKER_FILE = "is-worker"
 
 
 @dataclass(frozen=True)
 class Member:
+    """One node of a group."""
+
     box: str
     #: On the group's private network.
     address: str
@@ -22,6 +25,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Roster:
+    """The nodes of a group, and the token with which they reach each other."""
+
     #: The head, which runs the cells, comes first.
     members: list[Member]
     ray_port: int

@@ -1,4 +1,4 @@
-"""The session state machine, and the life of a box."""
+"""The states of a session and of a box, and the transitions between them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from enum import Enum
 
 
 class State(str, Enum):
+    """The state of a session."""
+
     STARTING = "starting"
     READY = "ready"
     BUSY = "busy"
@@ -18,6 +20,8 @@ class State(str, Enum):
 
 
 class Trigger(str, Enum):
+    """What moves a session from one state to another."""
+
     START = "a box is wanted"
     RECOVER = "a box is wanted in place of one that was lost"
     UP = "the box answers"
@@ -31,7 +35,8 @@ class Trigger(str, Enum):
     END = "the session was ended"
 
 
-S, T = State, Trigger
+S = State
+T = Trigger
 
 # fmt: off
 TRANSITIONS: dict[State, dict[Trigger, State]] = {
@@ -61,7 +66,7 @@ def advance(state: State, trigger: Trigger) -> State:
 
 
 class BoxState(str, Enum):
-    """What we are about to do is written to the ledger before the provider is asked."""
+    """The state of a box in the ledger, which is written before the provider is asked to act."""
 
     CREATING = "creating"
     STARTING = "starting"

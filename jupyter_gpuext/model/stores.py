@@ -12,6 +12,8 @@ _URL = re.compile(r"(s3|r2|gs|az)://([a-z0-9][a-z0-9._-]{1,221})((?:/[\w.=-]+){0
 
 
 class BucketAddress(NamedTuple):
+    """A bucket and a prefix, from `--store`."""
+
     scheme: str
     bucket: str
     prefix: str

@@ -1,7 +1,8 @@
-"""What `attach` is pointed at."""
+"""The targets of `attach`, and their parser."""
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class SshAddress:
+    """A host, with its user and port where they are given."""
+
     host: str
     user: str | None = None
     port: int | None = None
@@ -35,6 +38,8 @@ class SshAddress:
 
 @dataclass(frozen=True)
 class Target:
+    """The parsed argument of `attach`: a GPU to rent, or a machine or cluster to use."""
+
     provider: str
     address: SshAddress | None = None
     wish: Wish | None = None
@@ -69,6 +74,11 @@ def parse_address(text: str, scheme: str = "ssh") -> SshAddress:
     return SshAddress(match["ipv6"] or match["host"], match["user"], port)
 
 
+@functools.lru_cache(maxsize=256)
+def is_for_rent(target: str) -> bool:
+    return parse_target(target).wish is not None
+
+
 def parse_target(text: str) -> Target:
     text = text.strip()
     if len(text) > MAX_TARGET_LENGTH:
@@ -91,6 +101,13 @@ def parse_target(text: str) -> Target:
     raise UsageError(f"Unknown target {quoted(shown)}.{hint} {_NEXT_STEP}")
 
 
+def parse_via(text: str) -> SshAddress:
+    scheme, _, rest = text.strip()[:MAX_TARGET_LENGTH].partition("://")
+    if scheme.lower() != "ssh":
+        raise UsageError("--via takes a machine of yours that is always on. Write it like ssh://[user@]host[:port].")
+    return parse_address(rest)
+
+
 def _slurm(text: str) -> Target:
     host, _, partition = text.partition("/")
     address = parse_address(text if "@" in partition else host, "slurm")  # which refuses a password with a slash
@@ -102,7 +119,8 @@ def _slurm(text: str) -> Target:
 def _kubernetes(text: str) -> Target:
     context, slash, namespace = text.rpartition("/")
     if not slash:
-        context, namespace = text, ""
+        context = text
+        namespace = ""
     if not context.isprintable() or not re.fullmatch("([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?", namespace):
         raise UsageError(
             f"{quoted(text)} is not a context and a namespace. Write k8s://[context][/namespace], "

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def first_line(code: str) -> str:
+    first, _, rest = code.strip().partition("\n")
+    return printable(first[:70]) + " …" * bool(rest or first[70:])
+
+
 def quoted(text: object, limit: int = 60) -> str:
     shown = str(text)
     return repr(shown if len(shown) <= limit else shown[:limit] + "…")
@@ -44,6 +49,11 @@ def last_lines(text: str, count: int = 3) -> str:
     """The end of a program's output, on one line."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return printable(" ".join(lines[-count:]))[-600:].rstrip(".")
+
+
+def stage_of(progress: str) -> str:
+    """A line of progress reads `STAGE` or `STAGE: HOW FAR`. The lines of one stage replace each other."""
+    return progress.partition(":")[0]
 
 
 def slug(text: str, fallback: str) -> str:

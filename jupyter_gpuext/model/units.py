@@ -49,7 +49,8 @@ def _guess_duration(compact: str) -> str:
 def format_duration(seconds: float | None) -> str:
     if seconds is None:
         return "off"
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts = []
     for unit, size in _SECONDS.items():
         count, left = divmod(left, size)
         if count:

@@ -17,7 +17,7 @@ _MEMORY = re.compile(r"([0-9]{1,4}) ?(?:GB|GIB|G)\+?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Wish:
-    """Any of `models`, or any GPU with `min_memory_gb`; with neither, any GPU. No `count` is any number."""
+    """The GPUs that are asked for: any of `models`, or any with `min_memory_gb`, or any. No `count` is any number."""
 
     models: tuple[Spelling, ...] = ()
     min_memory_gb: int | None = None
@@ -56,12 +56,15 @@ def looks_like_gpus(text: str) -> bool:
 def parse_wish(text: str) -> Wish:
     names, has_count, count = text.partition(":")
     if not has_count and (times := _TIMES.fullmatch(names)) and read_name(times["name"]).model in MODELS:
-        count, names, has_count = times["before"] or times["after"], times["name"], ":"
+        count = times["before"] or times["after"]
+        names = times["name"]
+        has_count = ":"
     if has_count and not (re.fullmatch("[0-9]{1,2}", count.strip()) and 1 <= int(count) <= MAX_COUNT):
         raise UsageError(
             f"{quoted(count)} is not a number of GPUs from 1 to {MAX_COUNT}. Write it like H100:8, or A100,L40S:2."
         )
-    models, sizes = [], []
+    models = []
+    sizes = []
     for name in filter(None, (part.strip() for part in names.split(","))):
         if memory := _MEMORY.fullmatch(name):
             sizes.append(max(1, int(memory[1])))
@@ -74,7 +77,8 @@ def parse_wish(text: str) -> Wish:
 
 def _is_garbled(model: str) -> bool:
     """Such as `-80GB` or `,8xH100`, which would be written back as another wish."""
-    is_counted = (times := _TIMES.fullmatch(model)) and read_name(times["name"]).model in MODELS
+    times = _TIMES.fullmatch(model)
+    is_counted = times and read_name(times["name"]).model in MODELS
     return model not in MODELS and bool(model in ("", "ANY") or _MEMORY.fullmatch(model) or is_counted)
 
 

@@ -7,15 +7,16 @@ import time
 
 from ..cli.front import LateProgress, question_text, read_answer
 from ..model.api import Prompt
-from ..model.text import printable
-from .kernel_seam import KernelSeam, Request
+from ..model.text import printable, stage_of
+from .kernel_internals import KernelInternals, Request
 
 
 class CellFront:
-    """It names its cell in every message, so any thread may use it."""
+    """A `Front` that writes to one cell. It names that cell in every message, so any thread may use it."""
 
-    def __init__(self, seam: KernelSeam, request: Request) -> None:
-        self._seam, self._request = seam, request
+    def __init__(self, kernel: KernelInternals, request: Request) -> None:
+        self._kernel = kernel
+        self._request = request
         self._progress = LateProgress(self._draw)
         self._display_id: str | None = None
 
@@ -42,17 +43,18 @@ class CellFront:
         if not self.can_ask:
             return None
         self.pose(prompt)
-        while (typed := self._seam.take_answer()) is None:
+        while (typed := self._kernel.take_answer()) is None:
             time.sleep(0.01)
         return read_answer(prompt, typed)
 
     def pose(self, prompt: Prompt) -> None:
         self.progress("")
-        self._seam.ask(self._request, question_text(prompt), password=prompt.kind == "secret")
+        for_editors = {"gpuext": {"text": prompt.text, "kind": prompt.kind}}
+        self._kernel.ask(self._request, question_text(prompt), password=prompt.kind == "secret", metadata=for_editors)
 
     def _print(self, stream: str, text: str) -> None:
         self.progress("")
-        self._seam.publish("stream", {"name": stream, "text": text + "\n"}, self._request.message)
+        self._kernel.publish("stream", {"name": stream, "text": text + "\n"}, self._request.message)
 
     def _draw(self, text: str) -> None:
         kind = "update_display_data" if self._display_id else "display_data"
@@ -60,7 +62,7 @@ class CellFront:
         shown = text if text.endswith(".") else text + "…"
         content = {
             "data": {"text/plain": shown} if text else {},
-            "metadata": {},
+            "metadata": {"gpuext": {"text": text, "stage": stage_of(text)}} if text else {},
             "transient": {"display_id": self._display_id},
         }
-        self._seam.publish(kind, content, self._request.message)
+        self._kernel.publish(kind, content, self._request.message)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.iostream import StreamClosedError
@@ -14,26 +15,42 @@ from tornado.websocket import WebSocketClientConnection, WebSocketError, websock
 from ..client import ensure_hub
 from ..environment.laptop import secrets, shared_environ
 from ..home import Home
-from ..link import messages
-from ..link.frames import Buffer, Frame, Head, decode, encode
 from ..model.errors import GpuextError
+from ..protocol import CLIENT_VERSION, from_client, records, to_client
+from ..protocol.from_client import FromClient
+from ..protocol.messages import encode
+from ..protocol.to_client import CLOSE_STOPPING, Piece, ToClient
 
 #: Output is confirmed at once, or a kernel that is killed now would have it shown again. The rest can wait.
 LAZY_ACK_S = 0.02
 
 
+class Receiver(Protocol):
+    """What the socket's thread calls as messages arrive."""
+
+    def on_hub_message(self, message: ToClient) -> None: ...
+
+    def on_record(self, record: records.Record) -> None: ...
+
+    def on_cursor_moved(self) -> None: ...
+
+
 class HubSocket:
+    """A connection to one session's WebSocket."""
+
     def __init__(
         self,
         home: Home,
         session: str,
         relay: str,
-        on_frame: Callable[[Frame], None],
+        receiver: Receiver,
         after_output: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`on_frame` runs on the socket's thread, and gets the hub's own frames and the box's records alike."""
-        self._home, self._session, self._relay = home, session, relay
-        self._on_frame, self._after_output = on_frame, after_output
+        self._home = home
+        self._session = session
+        self._relay = relay
+        self._receiver = receiver
+        self._after_output = after_output
         self._loop = asyncio.new_event_loop()
         self._connection: WebSocketClientConnection | None = None
         self._wanted = asyncio.Event()
@@ -53,17 +70,22 @@ class HubSocket:
     def start(self) -> None:
         threading.Thread(target=self._run, name="gpuext-relay", daemon=True).start()
 
-    def send(self, head: Head, body: Buffer = b"", *, until_end_of: str | None = None) -> None:
-        self._call_soon(self._send, encode(head, body), head["kind"], until_end_of)
+    def send(self, message: FromClient, *, until_end_of: str | None = None) -> None:
+        self.call_soon(self._send, encode(message), message.tag(), until_end_of)
+
+    def keep(self, message: FromClient, *, until_end_of: str) -> None:
+        """As `send`, but only on the next connection."""
+        self.call_soon(self._keep, encode(message), message.tag(), until_end_of)
 
     def forget(self, request_id: str) -> None:
-        self._call_soon(self._unfinished.pop, request_id, None)
+        self.call_soon(self._unfinished.pop, request_id, None)
 
     def close(self) -> None:
         self._closed = True
-        self._call_soon(self._hang_up)
+        self.call_soon(self._hang_up)
 
-    def _call_soon(self, callback: Callable[..., object], *args: object) -> None:
+    def call_soon(self, callback: Callable[..., object], *args: object) -> None:
+        """On the socket's thread."""
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(callback, *args)
 
@@ -80,16 +102,17 @@ class HubSocket:
                 close_code = await self._converse()
                 failures = 0
             except (GpuextError, OSError, HTTPClientError, WebSocketError, StreamClosedError) as error:
-                close_code, failures = None, failures + 1
+                close_code = None
+                failures = failures + 1
                 if isinstance(error, GpuextError) or failures > 20:
-                    close_code, failures = messages.CLOSE_STOPPING, 0
+                    close_code = CLOSE_STOPPING
+                    failures = 0
                     for request_id in list(self._unfinished):
                         del self._unfinished[request_id]
-                        self._on_frame(
-                            Frame(messages.failure(request_id, "GpuextError", f"Cannot reach the hub. {error}"))
-                        )
+                        text = f"Cannot reach the hub. {error}"
+                        self._receiver.on_hub_message(to_client.Ended.failure(request_id, "GpuextError", text))
             # After a crash the hub is started again at once, as nothing else would put the session to sleep.
-            if close_code == messages.CLOSE_STOPPING and not self._unfinished and not self._closed:
+            if close_code == CLOSE_STOPPING and not self._unfinished and not self._closed:
                 self._wanted.clear()
                 self.is_resting = True
                 await self._wanted.wait()
@@ -103,18 +126,19 @@ class HubSocket:
 
         def on_message(data: str | bytes | None) -> None:
             if isinstance(data, bytes):
-                self._receive(decode(data))
+                self._receive(to_client.read(data))
             else:
                 ended.set()
 
-        connection = self._connection = await websocket_connect(request, on_message_callback=on_message)
+        connection = await websocket_connect(request, on_message_callback=on_message)
+        self._connection = connection
         try:
             if connection.protocol:  # or a request waits 40 ms behind the last confirmation
                 connection.protocol.set_nodelay(True)
-            hello = {"protocol": messages.PROTOCOL_VERSION, "relay": self._relay, "cursors": self.cursors}
-            self._write(
-                encode({"kind": "hello", **hello, "environ": shared_environ(), "secrets": secrets(self.secret_names)})
+            hello = from_client.Hello(
+                CLIENT_VERSION, self._relay, self.cursors, shared_environ(), secrets(self.secret_names)
             )
+            self._write(encode(hello))
             for frames in self._unfinished.values():
                 for data in frames.values():
                     self._write(data)
@@ -134,9 +158,12 @@ class HubSocket:
 
     def _send(self, data: bytes, kind: str, request_id: str | None) -> None:
         if request_id:
-            self._unfinished.setdefault(request_id, {})[kind] = data
+            self._keep(data, kind, request_id)
         self._wanted.set()
         self._write(data)
+
+    def _keep(self, data: bytes, kind: str, request_id: str) -> None:
+        self._unfinished.setdefault(request_id, {})[kind] = data
 
     def _write(self, data: bytes) -> None:
         if self._connection:
@@ -145,28 +172,32 @@ class HubSocket:
                     lambda sent: sent.cancelled() or sent.exception()
                 )
 
-    def _receive(self, frame: Frame) -> None:
-        head = frame.head
-        if head["kind"] != "piece":
-            self._closed = self._closed or head["kind"] == "dismissed"
-            self._on_frame(frame)
-            return
-        if not head["offset"]:  # a record that was cut off starts again
+    def _receive(self, message: ToClient | None) -> None:
+        if isinstance(message, Piece):
+            self._add_piece(message)
+        elif message:
+            self._closed = self._closed or isinstance(message, to_client.Dismissed)
+            self._receiver.on_hub_message(message)
+
+    def _add_piece(self, piece: Piece) -> None:
+        if not piece.offset:  # a record that was cut off starts again
             self._record = bytearray()
-        self._record += frame.body  # now, while the next piece travels, and not all at the end
-        if head["offset"] + len(frame.body) < head["size"]:
-            return
-        whole, self._record = self._record, bytearray()
-        journal, seq = head["journal"], head["seq"]
+        self._record += piece.body  # now, while the next piece travels, and not all at the end
+        if piece.offset + len(piece.body) >= piece.size:
+            whole = self._record
+            self._record = bytearray()
+            self._take_record(whole, piece.journal, piece.seq)
+
+    def _take_record(self, data: bytearray, journal: str, seq: int) -> None:
         is_output = False
         if seq > self.cursors.get(journal, 0):
             # A record that cannot be read is passed over: meeting it again and again would stop all output.
             with contextlib.suppress(GpuextError, KeyError, TypeError, ValueError, IndexError):
-                record = decode(whole)
-                is_output = record.head["kind"] != "done"
-                self._on_frame(Frame({**record.head, "journal": journal, "seq": seq}, record.body))
+                record = records.read(data)
+                is_output = not isinstance(record, records.Done)
+                self._receiver.on_record(record)
             self.cursors[journal] = seq
-            self._on_frame(Frame({"kind": "advanced"}))
+            self._receiver.on_cursor_moved()
         self._unconfirmed[journal] = seq
         if is_output and self._confirming and self._confirming.when() > self._loop.time():
             self._confirming.cancel()
@@ -176,9 +207,11 @@ class HubSocket:
         )
 
     def _confirm_when_shown(self) -> None:
-        shown, self._unconfirmed, self._confirming = self._unconfirmed, {}, None
-        self._after_output(lambda: self._call_soon(self._confirm, shown))
+        shown = self._unconfirmed
+        self._unconfirmed = {}
+        self._confirming = None
+        self._after_output(lambda: self.call_soon(self._confirm, shown))
 
     def _confirm(self, shown: dict[str, int]) -> None:
         for journal, seq in shown.items():
-            self._write(encode({"kind": "ack", "journal": journal, "seq": seq}))
+            self._write(encode(from_client.Ack(journal, seq)))

@@ -1,4 +1,4 @@
-"""Which notebook this kernel belongs to."""
+"""Finds out which notebook this kernel belongs to."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ import httpx
 from ipykernel import get_connection_file
 from jupyter_core.paths import jupyter_runtime_dir
 
-from ..system import ancestor_pids
+from ..system import ancestor_pids, working_folder
 
 
 class Identity(NamedTuple):
+    """The notebook and the kernel that this process is, and the key of their session."""
+
     key: str
     kernel: str
     notebook: str | None
@@ -26,7 +28,8 @@ def identify(shell: Any) -> Identity:
     named = shell.user_ns.get("__vsc_ipynb_file__") or _ask_server(kernel) or os.environ.get("JPY_SESSION_NAME")
     path = Path(str(named or ""))
     # Older servers give a path relative to their root, and start the kernel beside the notebook.
-    for candidate in (path, Path(shell.starting_dir, path.name)):
+    # Once its folder has been renamed, only the kernel's own place still leads to it.
+    for candidate in (path, Path(shell.starting_dir, path.name), Path(working_folder() or "", path.name)):
         if named and candidate.is_absolute() and candidate.is_file():
             return Identity(str(candidate.resolve()), kernel, str(candidate.resolve()))
     return Identity(f"kernel:{kernel}", kernel, None)

@@ -1,4 +1,4 @@
-"""Who hears an interrupt. A KeyboardInterrupt in our own code would leave a cell without a reply."""
+"""Defers and redirects interrupts, since a KeyboardInterrupt in our own code would leave a cell without a reply."""
 
 from __future__ import annotations
 

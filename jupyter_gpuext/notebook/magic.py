@@ -9,10 +9,11 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..cli import grammar
+from ..cli.json_output import reporting_errors
 from ..client import HubClient
 from ..model.errors import GpuextError, Refused, UsageError
 from .cell_front import CellFront
-from .kernel_seam import KernelSeam
+from .kernel_internals import KernelInternals
 from .relay import Relay
 from .verbs import Notebook, NotebookVerbs
 
@@ -27,7 +28,7 @@ def _notebook() -> Notebook:
     shell = InteractiveShell.instance()
     if not hasattr(shell, "kernel"):
         raise Refused("%gpu needs a Jupyter kernel. Use it in a notebook, or use `gpuext run` in a terminal.")
-    return Notebook(KernelSeam(shell), HubClient())
+    return Notebook(KernelInternals(shell), HubClient())
 
 
 @functools.cache
@@ -39,21 +40,16 @@ def _panel() -> Any:
 
 def gpu(line: str, cell: str | None = None) -> None:
     """Run this notebook's cells on another machine. `%gpu --help` lists the verbs."""
-    try:
+    with reporting_errors("%gpu", line.partition(" #")[0].split(), functools.partial(print, flush=True)):
         if cell is not None:
-            return _set_up_here(line, cell)
-        if not (words := grammar.split(line)):
+            _set_up_here(line, cell)
+        elif words := grammar.split(line):
+            args = grammar.parse(words, in_notebook=True)
+            notebook = _notebook()
+            sys.stdout.flush()
+            NotebookVerbs(notebook, CellFront(notebook.kernel, notebook.kernel.current_request())).perform(args)
+        else:
             _panel().display()
-            return None
-        args = grammar.parse(words, in_notebook=True)
-        notebook = _notebook()
-        sys.stdout.flush()
-        NotebookVerbs(notebook, CellFront(notebook.seam, notebook.seam.current_request())).perform(args)
-    except grammar.HelpWanted as wanted:
-        print(wanted)
-    except KeyboardInterrupt:
-        raise GpuextError("Interrupted. Run `%gpu status` to see where things stand.") from None
-    return None
 
 
 def _set_up_here(line: str, cell: str) -> None:
@@ -82,10 +78,10 @@ def local(line: str, cell: str) -> None:
 def join(session: str, key: str, relay_id: str, at_once: bool) -> None:
     """For `gpuext run`, which has attached on this kernel's behalf. Unless `at_once`, the notebook says when."""
     notebook = _notebook()
-    register(notebook.seam.shell)
+    register(notebook.kernel.shell)
     notebook.run_key = key
-    notebook.run_relay = Relay(notebook.seam, notebook.client.home, session, relay_id)
+    notebook.run_relay = Relay(notebook.kernel, notebook.client.home, session, relay_id)
     if at_once:
-        front = CellFront(notebook.seam, notebook.seam.current_request())
+        front = CellFront(notebook.kernel, notebook.kernel.current_request())
         NotebookVerbs(notebook, front).join_run()
         front.progress("")

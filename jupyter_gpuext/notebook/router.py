@@ -8,40 +8,49 @@ import re
 from collections.abc import Callable, Iterator
 
 from ..cli.front import Front
-from ..link import messages
-from ..link.frames import Head
 from ..model.errors import GpuextError, Refused
 from ..model.text import printable
+from ..protocol import jupyter
 from . import segments
 from .cell_front import CellFront
-from .exchange import run_blocking
+from .exchange import Result, run_blocking
 from .interrupts import as_usual, holding_interrupts, on_interrupt
-from .kernel_seam import KernelSeam, Message, Request
+from .kernel_internals import KernelInternals, Message, Request
 from .relay import Relay
+from .run_all import RunAll
 from .segments import Segment
 
 _MAY_HOLD_COMMAND = re.compile(r"%gpu|_magic\(.gpu")
+_MAY_READ_HISTORY = re.compile(
+    r"\b(In|_i|_ii|_iii|_ih|_i[0-9]+)\b|hist|rerun|recall|%(rep|save|macro|notebook|edit|load)\b"
+)
 #: A front end asks for the comms of this target to learn whether the kernel is attached, and to which session.
 SESSION_TARGET = "gpuext.session"
 _DEBUGGER = "The editor's debugger cannot reach the box. Use %debug or pdb, or run `%gpu detach` first."
 
 
 class Router:
-    def __init__(self, seam: KernelSeam, fetch_variables: Callable[[str, CellFront], None]) -> None:
+    """Replaces the kernel's message handlers, and hands each request to the relay or back to the kernel."""
+
+    def __init__(self, kernel: KernelInternals, fetch_variables: Callable[[str, CellFront], None]) -> None:
         """`fetch_variables` completes a `detach` that was asked for somewhere else."""
-        self._seam, self._fetch_variables = seam, fetch_variables
+        self._kernel = kernel
+        self._fetch_variables = fetch_variables
         self._placement_is_decided = False
         self.relay: Relay | None = None
         #: While the widget attaches: how to call that off.
         self.attaching: Callable[[], None] | None = None
         self._running_here = 0
-        seam.route("execute_request", self._execute)
-        seam.route("complete_request", self._look_up)
-        seam.route("inspect_request", self._look_up)
-        seam.route("comm_info_request", self._comm_info)
-        for msg_type in messages.COMM_TYPES:
-            seam.route(msg_type, self._comm)
-        seam.refuse_debugger(lambda: _DEBUGGER if self.attached else None)
+        #: The cells that went to a box, by count. The others may hold what no box should see.
+        self._sent: dict[int, str] = {}
+        self._run_all = RunAll(kernel, self._parts_of, self._notes_for)
+        kernel.route("execute_request", self._execute)
+        kernel.route("complete_request", self._look_up)
+        kernel.route("inspect_request", self._look_up)
+        kernel.route("comm_info_request", self._comm_info)
+        for msg_type in jupyter.COMM_TYPES:
+            kernel.route(msg_type, self._comm)
+        kernel.refuse_debugger(lambda: _DEBUGGER if self.attached else None)
 
     @property
     def attached(self) -> Relay | None:
@@ -65,16 +74,18 @@ class Router:
 
     def take_over_cell(self, front: Front) -> None:
         """`attach` has just run inside an ordinary local cell, whose remaining statements belong on the box."""
-        request, line = self._seam.current_request(), self._seam.running_line()
+        request = self._kernel.current_request()
+        line = self._kernel.running_line()
         content = request.message["content"]
         if self._placement_is_decided or line is None or segments.local_body(content["code"]) is not None:
             return
-        source = self._seam.shell.transform_cell(content["code"])
+        source = self._kernel.shell.transform_cell(content["code"])
         if not segments.is_command_at(source, line):
             front.warn(
                 "The rest of the statement around this `attach` runs on the laptop. The next one runs on the box."
             )
-        if not (rest := segments.split(source, after_line=line)):
+        rest = segments.split(source, after_line=line)
+        if not rest:
             return
 
         def run_rest(reply: Message) -> None:
@@ -83,18 +94,19 @@ class Router:
                 with holding_interrupts():
                     reply.update(run_blocking(self._run(request, rest, count, blocking=True))[0], execution_count=count)
 
-        self._seam.divert_rest_of_cell(run_rest)
+        self._kernel.divert_rest_of_cell(run_rest)
 
     async def _execute(self, request: Request) -> None:
-        is_cell = messages.is_by_user(request.message["content"])
-        if is_cell and (cancel := self.attaching):
+        is_cell = jupyter.is_by_user(request.message["content"])
+        cancel = self.attaching
+        if is_cell and cancel:
             with on_interrupt(cancel):
                 while self.attaching is cancel:
                     await asyncio.sleep(0.02)
             if not self.attached:
                 reply = self._failed(request, "The notebook was not attached, so this cell did not run.")
-                self._seam.reply(request, {**reply, "execution_count": self._seam.shell.execution_count - 1})
-                return self._seam.abort_queued_cells(request)
+                self._kernel.reply(request, {**reply, "execution_count": self._kernel.shell.execution_count - 1})
+                return self._kernel.abort_queued_cells(request)
         self._running_here += is_cell
         try:
             return await self._place(request)
@@ -102,35 +114,59 @@ class Router:
             self._running_here -= is_cell
 
     async def _place(self, request: Request) -> None:
-        seam, content = self._seam, request.message["content"]
+        kernel = self._kernel
+        content = request.message["content"]
         code = content["code"]
-        if (body := segments.local_body(code)) is not None:
+        body = segments.local_body(code)
+        if body is not None:
             content["code"] = body
-            with self._keeping_local():
-                return await seam.handle_locally(request)
+            with self._keeping_local(), self._laptops_turn(content):
+                return await kernel.handle_locally(request)
         if not self.relay:
-            return await seam.handle_locally(request)
-        may_hold_command = _MAY_HOLD_COMMAND.search(code) and not messages.is_cell_magic_of_box(code)
-        parts = segments.split(seam.shell.transform_cell(code)) if may_hold_command else []
-        if not any(part.is_command for part in parts):
-            parts = [Segment(code, is_command=False)]
-        elif all(part.is_command for part in parts):
-            return await seam.handle_locally(request)
+            return await kernel.handle_locally(request)
+        parts = self._parts_of(code)
+        if all(part.is_command for part in parts):
+            with self._laptops_turn(content):
+                return await kernel.handle_locally(request)
         with holding_interrupts():
             return await self._answer(request, parts)
 
+    def _parts_of(self, code: str) -> list[Segment]:
+        """A `%%local` cell has none."""
+        if segments.local_body(code) is not None:
+            return []
+        may_hold_command = _MAY_HOLD_COMMAND.search(code) and not jupyter.is_cell_magic_of_box(code)
+        parts = segments.split(self._kernel.shell.transform_cell(code)) if may_hold_command else []
+        return parts if any(part.is_command for part in parts) else [Segment(code, is_command=False)]
+
+    @contextlib.contextmanager
+    def _laptops_turn(self, content: Message) -> Iterator[None]:
+        relay = self.attached if jupyter.is_by_user(content) and not self._kernel.is_in_subshell else None
+        if relay:
+            self._run_all.note_laptops_turn(relay)
+        yield
+        if relay and self._kernel.is_aborting:
+            self._run_all.note_laptops_turn(relay)
+
     async def _answer(self, request: Request, parts: list[Segment]) -> None:
-        seam, content, code = self._seam, request.message["content"], request.message["content"]["code"]
-        silent, count = content.get("silent", False), seam.shell.execution_count
+        kernel = self._kernel
+        content = request.message["content"]
+        code = request.message["content"]["code"]
+        silent = content.get("silent", False)
+        count = kernel.shell.execution_count
         if not silent:
-            seam.publish("execute_input", {"code": code, "execution_count": count}, request.message)
-        if messages.is_by_user(content) and code.strip():
-            seam.count_cell(code)
+            kernel.publish("execute_input", {"code": code, "execution_count": count}, request.message)
+        if jupyter.is_by_user(content) and code.strip():
+            kernel.count_cell(code)
         reply, metadata = await self._run(request, parts, count, blocking=False)
-        reply["execution_count"] = seam.shell.execution_count - 1
-        seam.reply(request, reply, {**metadata, "status": reply["status"]})
-        if reply["status"] == "error" and not silent and content.get("stop_on_error", True):
-            seam.abort_queued_cells(request)
+        reply["execution_count"] = kernel.shell.execution_count - 1
+        kernel.reply(request, reply, {**metadata, "status": reply["status"]})
+        if reply["status"] == "aborted" or (
+            reply["status"] == "error" and not silent and jupyter.stops_on_error(content)
+        ):
+            kernel.abort_queued_cells(request)
+            if self.relay and not kernel.is_in_subshell:
+                self.relay.ahead.give_up()
 
     @contextlib.contextmanager
     def _keeping_local(self) -> Iterator[None]:
@@ -144,21 +180,46 @@ class Router:
         self, request: Request, parts: list[Segment], count: int, *, blocking: bool
     ) -> tuple[Message, Message]:
         """Returns the last reply, with every part's payloads, and its metadata."""
-        content, payloads = request.message["content"], []
+        content = request.message["content"]
+        payloads = []
         reply: Message = {}
         metadata: Message = {}
-        for part in parts:
-            done = None
-            if not part.is_command and (relay := self.attached):
-                done = await relay.forward(request, {**content, "code": part.code}, count=count, blocking=blocking)
-            if done and not done.get("never_ran"):
-                reply, metadata = self._reply_of(request, done), done.get("metadata", {})
+        for index, part in enumerate(parts):
+            done = None if part.is_command else await self._run_on_box(request, parts[index:], count, blocking=blocking)
+            if done and not done.never_ran:
+                reply = self._reply_of(request, done)
+                metadata = done.metadata or {}
             else:
-                reply = await self._run_here(request, part)
+                with self._laptops_turn(content):
+                    reply = await self._run_here(request, part)
             payloads += reply.get("payload", [])
             if reply["status"] != "ok":
                 break
         return {"user_expressions": {}, **reply, "payload": payloads}, metadata
+
+    async def _run_on_box(self, request: Request, parts: list[Segment], count: int, *, blocking: bool) -> Result | None:
+        """The first of the parts. None if the notebook is not attached."""
+        content = request.message["content"]
+        relay = self.relay
+        was_sent = relay is not None and request.message["header"]["msg_id"] in relay.ahead
+        if not relay or not (was_sent or self.attached):
+            return None
+        with contextlib.ExitStack() as meanwhile:
+            if jupyter.is_by_user(content) and not blocking and not self._kernel.is_in_subshell:
+                meanwhile.enter_context(self._run_all.sending(relay, parts[1:], is_planned=was_sent))
+            if was_sent:
+                return await relay.follow(request)
+            notes = self._notes_for(content, count)
+            return await relay.forward(request, {**content, "code": parts[0].code}, notes=notes, blocking=blocking)
+
+    def _notes_for(self, content: Message, count: int) -> Message:
+        """A new box lacks the earlier cells. It gets them when it may need them, which spares the checkpoints."""
+        notes: Message = {jupyter.COUNT_KEY: count}
+        if jupyter.is_by_user(content) and content["code"].strip():
+            if _MAY_READ_HISTORY.search(content["code"]):
+                notes[jupyter.HISTORY_KEY] = [self._sent.get(earlier, "") for earlier in range(count)]
+            self._sent[count] = content["code"]
+        return notes
 
     async def _run_here(self, request: Request, part: Segment) -> Message:
         try:
@@ -166,71 +227,81 @@ class Router:
                 if not part.is_command and self.relay and (refusal := self._leave(request)):
                     return self._failed(request, refusal)
                 with self._keeping_local():
-                    return await self._seam.run_locally(part.code, request.message["content"])
+                    return await self._kernel.run_locally(part.code, request.message["content"])
         except KeyboardInterrupt:
             return self._failed(request, "Interrupted.", "KeyboardInterrupt")
 
-    def _reply_of(self, request: Request, done: Head) -> Message:
-        if done.get("declined"):
-            return messages.error_reply("GpuextError", "The session has no box at the moment. Run a cell to get one.")
-        if done.get("failed"):
-            return self._failed(request, done["reply"]["evalue"], done["reply"]["ename"])
-        return dict(done["reply"])
+    def _reply_of(self, request: Request, done: Result) -> Message:
+        if done.declined:
+            return jupyter.error_reply("GpuextError", "The session has no box at the moment. Run a cell to get one.")
+        if done.reply is None:
+            return self._failed(request, "The box ended this cell without a reply. Run it again.")
+        if done.failed:
+            return self._failed(request, done.reply["evalue"], done.reply["ename"])
+        return dict(done.reply)
 
     def _failed(self, request: Request, text: str, name: str = "GpuextError") -> Message:
-        reply = messages.error_reply(name, printable(text))
-        self._seam.publish("error", {key: reply[key] for key in ("ename", "evalue", "traceback")}, request.message)
+        reply = jupyter.error_reply(name, printable(text))
+        self._kernel.publish("error", {key: reply[key] for key in ("ename", "evalue", "traceback")}, request.message)
         return reply
 
     def _leave(self, request: Request) -> str | None:
         """The session went away under us. Returns why this cell must not simply run on the laptop, if so."""
-        relay, content = self.relay, request.message["content"]
+        relay = self.relay
+        content = request.message["content"]
         assert relay and relay.dismissal
-        reason = str(relay.dismissal["text"])
-        if not messages.is_by_user(content):
+        reason = relay.dismissal.text
+        if not jupyter.is_by_user(content):
             return reason  # the user has yet to be told
-        self.use(None)
-        if not relay.dismissal["detached"]:
+        if not relay.dismissal.detached:
+            self.use(None)
             return f"{reason} This cell did not run. Run `%gpu attach` to go on, or run it again to use the laptop."
-        front = CellFront(self._seam, request)
+        front = CellFront(self._kernel, request)
         front.warn(f"{reason} Cells run on the laptop again.")
         try:
-            self._fetch_variables(relay.session, front)
+            self._fetch_variables(relay.session, front)  # after an interrupt, the next cell tries again
         except GpuextError as error:
+            self.use(None)
             return str(error)
         finally:
             front.progress("")
+        self.use(None)
         return None
 
     async def _look_up(self, request: Request) -> None:
         """Completion and inspection. Without a box the laptop answers, since typing must not rent one."""
         code = request.message["content"].get("code", "")
-        if (relay := self.attached) and segments.local_body(code) is None and not code.startswith("%gpu"):
+        relay = self.attached
+        if relay and segments.local_body(code) is None and not code.startswith("%gpu"):
             done = await relay.forward(request)
-            if "metadata" in done:
-                return self._seam.reply(request, done["reply"], done["metadata"])
-        return await self._seam.handle_locally(request)
+            if done.reply is not None and done.metadata is not None:
+                return self._kernel.reply(request, done.reply, done.metadata)
+        return await self._kernel.handle_locally(request)
 
     async def _comm_info(self, request: Request) -> None:
-        target, relay = request.message["content"].get("target_name"), self.attached
-        comms = self._seam.comms(target)
+        target = request.message["content"].get("target_name")
+        relay = self.attached
+        comms = self._kernel.comms(target)
         if relay and target == SESSION_TARGET:
             comms[relay.session] = {"target_name": target}
         elif relay:
-            comms |= (await relay.forward(request)).get("reply", {}).get("comms", {})
-        self._seam.reply(request, {"status": "ok", "comms": comms})
+            comms |= ((await relay.forward(request)).reply or {}).get("comms", {})
+        self._kernel.reply(request, {"status": "ok", "comms": comms})
 
     async def _comm(self, request: Request) -> None:
-        relay, content = self.attached, request.message["content"]
+        relay = self.attached
+        content = request.message["content"]
         opens = request.message["header"]["msg_type"] == "comm_open"
         if opens:
             # A reloaded page asks one kernel for all its widgets, so the side that has them answers.
-            box_has_comms = relay and relay.box_has_comms
-            is_local = self._seam.has_comm_target(content.get("target_name", "")) and not box_has_comms
+            box_has_comms = relay and relay.comms.were_used
+            is_local = self._kernel.has_comm_target(content.get("target_name", "")) and not box_has_comms
         else:
-            is_local = self._seam.owns_comm(content.get("comm_id", ""))
+            comm_id = content.get("comm_id", "")
+            is_local = self._kernel.owns_comm(comm_id) and not (relay and comm_id in relay.comms)
         if relay and not is_local:
             done = await relay.forward(request)
-            if not (opens and done.get("declined")):
+            if not (opens and done.declined):
                 return
-        await self._seam.handle_locally(request)
+            relay.comms.forget_page()
+        await self._kernel.handle_locally(request)

@@ -10,6 +10,8 @@ _LOCAL = re.compile(r"\A\s*%%local[ \t]*(?:#.*)?(?:\r?\n|\Z)")
 
 
 class Segment(NamedTuple):
+    """A part of a cell: a `%gpu` line, or the code between such lines."""
+
     code: str
     is_command: bool
 
@@ -31,7 +33,8 @@ def split(transformed: str, after_line: int = 0) -> list[Segment]:
     for statement in _statements(transformed):
         end = statement.end_lineno or statement.lineno
         if start >= after_line and end > start:
-            code, is_command = "".join(lines[start:end]), _is_command(statement)
+            code = "".join(lines[start:end])
+            is_command = _is_command(statement)
             if segments and not is_command and not segments[-1].is_command:
                 code = segments.pop().code + code
             segments.append(Segment(code, is_command))

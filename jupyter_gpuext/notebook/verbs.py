@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import secrets
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..checkpoint.load import Loaded
 from ..cli.front import Front
+from ..cli.json_output import PartialFailure
 from ..cli.verbs import Report, Verbs
 from ..client import HubClient
+from ..environment import laptop
 from ..model import api
-from ..model.errors import GpuextError, NotFound, Refused
+from ..model.errors import Refused
 from ..model.states import State
 from ..model.text import counted, some, with_reasons
+from ..project import project_of
 from ..settings import Settings, resolve
+from ..system import working_folder
 from . import parcels
 from .exchange import run_blocking
 from .identity import Identity, identify
-from .kernel_seam import KernelSeam
+from .kernel_internals import KernelInternals
 from .relay import Relay
 from .router import Router
 
 
 @dataclass
 class Notebook:
-    """What lasts from one `%gpu` line to the next."""
+    """The state that lasts from one `%gpu` line to the next."""
 
-    seam: KernelSeam
+    kernel: KernelInternals
     client: HubClient
     router: Router = field(init=False)
     #: Under `gpuext run`: the session's key, and a relay for the session that the command itself attached.
@@ -38,50 +42,75 @@ class Notebook:
 
     def __post_init__(self) -> None:
         self.router = Router(
-            self.seam, lambda session, front: front.warn(NotebookVerbs(self, front).bring_home(session)[0])
+            self.kernel, lambda session, front: front.warn(NotebookVerbs(self, front).bring_home(session)[0])
         )
 
     def identity(self) -> Identity:
-        found = identify(self.seam.shell)
+        found = identify(self.kernel.shell)
         return found._replace(key=self.run_key) if self.run_key else found
 
 
 class NotebookVerbs(Verbs):
+    """The verbs that need the notebook's kernel."""
+
     program = "%gpu"
 
     def __init__(self, notebook: Notebook, front: Front) -> None:
         super().__init__(notebook.client, front)
-        self._notebook, self._router, self._shell = notebook, notebook.router, notebook.seam.shell
+        self._notebook = notebook
+        self._router = notebook.router
+        self._shell = notebook.kernel.shell
+
+    def perform(self, args: Namespace) -> None:
+        if self._router.relay:  # no further cell may run on the box
+            self._router.relay.show_notices(self.warn)
+        super().perform(args)
 
     def attach(self, args: Namespace) -> Report:
-        relay, home = self._router.attached, self.client.home
+        relay = self._router.attached
+        home = self.client.home
         if self._notebook.run_relay and not self._notebook.run_relay.has_ended:
             info = self.join_run()
             self._router.take_over_cell(self.front)
             return self.report(api.Outcome(f"Attached to {info.target} by `gpuext run`.", info))
         who = self._notebook.identity()
-        request = self.attach_request(args, who.key, str(Path(who.notebook).parent) if who.notebook else os.getcwd())
+        request = self.attach_request(args, who.key, self._folder_of(who))
         request = replace(
             request,
             notebook=who.notebook,
             kernel=who.kernel,
             relay=relay.id if relay else secrets.token_hex(8),
         )
+        folder = self._folder_for(request)
+        chosen = Settings(**resolve(home.config_file, folder, request.options)[0])
+        environ = parcels.environ_of_cells(folder, request.secrets, chosen.include)
+        request.secrets_of_cells = environ.secret
+        request.secrets |= laptop.secrets(environ.secret)
         with contextlib.ExitStack() as stack:
             if (not relay or args.fresh) and not args.dry_run:
+                if environ.of_the_laptop:
+                    self.warn(f"Not set on the box, as it describes the laptop: {some(environ.of_the_laptop, 10)}.")
                 self.front.progress("Packing the variables")
-                folder = Path(request.folder or request.default_folder).resolve()
-                left_out = Settings(**resolve(home.config_file, folder, request.options)[0]).checkpoint_exclude
                 request.parcel = stack.enter_context(
-                    parcels.packed(self._shell, home, folder, secret_names=request.secrets, exclusions=left_out)
+                    parcels.packed(
+                        self._shell,
+                        home,
+                        folder,
+                        secret_names=request.secrets,
+                        exclusions=chosen.checkpoint_exclude,
+                        includes=chosen.include,
+                    )
                 )
                 self.front.progress("Starting")
             outcome = self.send_attach(request)
         if not outcome.session:
             return self.report(outcome)
         assert request.relay
-        if not relay or relay.session != outcome.session.id:
-            relay = Relay(self._notebook.seam, home, outcome.session.id, request.relay)
+        if maps := parcels.let_go_of_files(self._shell, Path(outcome.session.folder)):
+            moved = f"Only the box has these memory maps now, so that its writes come home: {some(maps)}."
+            self.warn(moved)
+        if not relay or relay.session != outcome.session.id or relay.dismissal:  # it may hear of a `down` only now
+            relay = Relay(self._notebook.kernel, home, outcome.session.id, request.relay)
         relay.name_secrets(outcome.session.secrets)
         self._router.use(relay)
         self._router.take_over_cell(self.front)
@@ -107,18 +136,27 @@ class NotebookVerbs(Verbs):
     def detach(self, args: Namespace) -> Report:
         if not (relay := self._router.relay):
             raise Refused("This notebook is not attached, so its cells already run on the laptop.")
-        if relay.dismissal and not relay.dismissal["detached"]:
+        if relay.dismissal and not relay.dismissal.detached:
             self._router.use(None)
-            return self.report(
-                api.Outcome(f"{relay.dismissal['text']} Cells run on the laptop, without its variables.")
-            )
-        outcome = self.act(args, "detach", api.DetachRequest(keep=args.keep), relay.session)
+            return self.report(api.Outcome(f"{relay.dismissal.text} Cells run on the laptop, without its variables."))
+        # The session ends only once its variables have loaded, so an interrupt leaves the notebook attached.
+        packed = self.act(args, "detach", api.DetachRequest(keep=args.keep, prepare=True), relay.session)
+        assert packed.session
+        try:
+            loaded = self._load(packed, []) if packed.parcel else None
+            request = api.DetachRequest(keep=args.keep, loaded=packed.checkpoint.id if packed.checkpoint else None)
+            outcome = self.act(args, "detach", request, relay.session)
+        except BaseException:
+            parcels.let_go_of_files(self._shell, Path(packed.session.folder))
+            raise
+        newest = outcome.session and outcome.session.checkpoint
+        is_current = loaded is not None and newest is not None and newest.id == request.loaded
+        text, names = self.bring_home(relay.session, loaded if is_current else None)
         self._router.use(None)
-        text, names = self.bring_home(relay.session)
         return self.report(replace(outcome, message=f"{outcome.message} {text}", variables=names))
 
-    def bring_home(self, session: str) -> tuple[str, list[str]]:
-        names, _ = self._fetch(session, [])
+    def bring_home(self, session: str, loaded: Loaded | None = None) -> tuple[str, list[str]]:
+        names, _ = self._take(loaded) if loaded else self._fetch(session, [])
         return f"Brought {counted(len(names), 'variable')} home.", names
 
     def push(self, args: Namespace) -> Report:
@@ -138,7 +176,8 @@ class NotebookVerbs(Verbs):
 
     def down(self, args: Namespace) -> Report:
         report = super().down(args)
-        if (relay := self._router.relay) and self.client.session(relay.session).state is State.ENDED:
+        relay = self._router.relay
+        if relay and self.client.session(relay.session).state is State.ENDED:
             self._router.use(None)
             return report._replace(
                 text=f"{report.text}\nCells run on the laptop again, with the variables that it had."
@@ -146,8 +185,16 @@ class NotebookVerbs(Verbs):
         return report
 
     def folder(self) -> str:
-        notebook = self._notebook.identity().notebook
-        return str(Path(notebook).parent) if notebook else os.getcwd()
+        return self._folder_of(self._notebook.identity())
+
+    def _folder_for(self, request: api.AttachRequest) -> Path:
+        """The folder that the hub will choose. Paths in the variables are packed relative to it."""
+        own = [] if request.folder else self.client.sessions(key=request.key, kernel=request.kernel)
+        folder = request.folder or next((info.folder for info in own if info.state is not State.ENDED), None)
+        return Path(folder or project_of(Path(request.default_folder), Path.home(), request.notebook)).resolve()
+
+    def _folder_of(self, who: Identity) -> str:
+        return str(Path(who.notebook).parent) if who.notebook else working_folder() or self._shell.starting_dir
 
     def sessions_in_view(self, args: Namespace) -> list[api.SessionInfo]:
         return self.client.sessions(everything=True) if args.all else self._own(or_ended=False)
@@ -158,7 +205,7 @@ class NotebookVerbs(Verbs):
         if relay := self._router.attached:
             return relay.session
         if not (own := self._own(or_ended=or_ended)):
-            raise NotFound("This notebook has no session. Start one with `%gpu attach`.")
+            raise self.no_session("This notebook has no session.")
         return own[0].id
 
     def _own(self, *, or_ended: bool) -> list[api.SessionInfo]:
@@ -169,28 +216,36 @@ class NotebookVerbs(Verbs):
 
     def _fetch(self, session: str, names: list[str], *, yes: bool = False) -> tuple[list[str], dict[str, str]]:
         outcome = self.act(Namespace(yes=yes), "pull", api.PullRequest(names=names), session)
+        return self._take(self._load(outcome, names))
+
+    def _load(self, outcome: api.Outcome, names: list[str]) -> Loaded:
         assert outcome.parcel and outcome.session
         self.front.progress("Loading the variables")
         folder = Path(outcome.session.folder)
-        loaded = parcels.unpack(self._shell, self.client.home, outcome.parcel, folder, names or None)
+        return parcels.unpack(self._shell, self.client.home, outcome.parcel, folder, names or None, self.front.progress)
+
+    def _take(self, loaded: Loaded) -> tuple[list[str], dict[str, str]]:
+        self._shell.user_ns.update(loaded.variables)
         for text in loaded.notices:
-            self.front.warn(text)
+            self.warn(text)
         if loaded.failed:
-            self.front.warn(f"Not brought home: {with_reasons(loaded.failed)}.")
+            self.warn(f"Not brought home: {with_reasons(loaded.failed)}.")
         return sorted(loaded.variables), loaded.failed
 
-    def _catch_up(self, relay: Relay, backlog: list[api.Backlog]) -> GpuextError | None:
-        done = run_blocking(relay.catch_up(self._notebook.seam.current_request(), backlog))
-        if not done or done["reply"]["status"] == "ok":
+    def _catch_up(self, relay: Relay, backlog: list[api.Backlog]) -> PartialFailure | None:
+        done = run_blocking(relay.catch_up(self._notebook.kernel.current_request(), backlog))
+        if not done or not done.reply or done.reply["status"] == "ok":
             return None
-        reply = done["reply"]
-        return GpuextError(
-            reply["evalue"] if done.get("failed") else f"The cell that was followed ended with {reply['ename']}."
+        reply = done.reply
+        if reply["status"] == "aborted":
+            return PartialFailure("The queued cells were stopped before the last one. `%gpu status` lists the rest.")
+        return PartialFailure(
+            reply["evalue"] if done.failed else f"The cell that was followed ended with {reply.get('ename')}."
         )
 
     @staticmethod
     def _copied(outcome: api.Outcome, left: list[str]) -> Report:
-        failure = GpuextError(f"Could not copy {some(left)}. Make it again on the other side.") if left else None
+        failure = PartialFailure(f"Could not copy {some(left)}. Make it again on the other side.") if left else None
         return Report(outcome, outcome.message, failure)
 
 

@@ -1,1 +1,1 @@
-"""Where boxes come from: one file per provider, behind `base.Provider`."""
+"""Where boxes come from: the contract in `base.py`, the parts that providers share, and the providers themselves."""

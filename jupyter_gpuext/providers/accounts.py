@@ -10,7 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..link.tasks import within
+from ..model import hints
 from ..model.errors import BadKey, GpuextError, ProviderError, UnknownOutcome
+from .abilities import Keys
 from .base import Access
 from .endpoints import endpoint, variable
 from .http import Api, Reply
@@ -21,11 +24,13 @@ from .rows import PLAIN_ID
 
 @dataclass(frozen=True)
 class Account:
+    """A provider's API together with the key that requests are made with."""
+
     api: Api
-    #: None for a stranger, who can only see prices.
+    #: None for anonymous access, which only shows prices.
     key: Key | None
     access: Access
-    #: That of the box in question, if there is one.
+    #: The region of the box that the request is about, if any.
     region: str = ""
 
     @property
@@ -38,7 +43,9 @@ class Account:
         return ": ".join(next(iter(self.api.headers.items())))
 
 
-class KeyedProvider:
+class KeyedProvider(Keys):
+    """The part of a cloud adapter that finds its key and makes an `Account` of it."""
+
     name: str
     title: str
     url: str
@@ -80,17 +87,22 @@ class KeyedProvider:
         if not (key := next(self._from_variables(access.environ), None)):
             return await access.keys.get(self.name) or await self._vendor_key(access)
         with contextlib.suppress(GpuextError):
-            if (stored := await access.keys.get(self.name)) and stored.secret == key.secret:
+            stored = await access.keys.get(self.name)
+            if stored and stored.secret == key.secret:
                 return replace(key, is_shared=stored.is_shared)
         return key
 
     async def check_key(self, access: Access) -> str:
         return await self.describe_account(await self.account(access))
 
-    async def account(self, access: Access, *, or_stranger: bool = False) -> Account:
-        if not (key := await self.key(access)) and not or_stranger:
+    async def account(self, access: Access, *, or_anonymous: bool = False) -> Account:
+        key = await self.key(access)
+        if not key and not or_anonymous:
             raise self._no_key()
         return self._account(endpoint(self.name, self.url, access.environ), key, access)
+
+    async def account_for(self, rental: Rental, access: Access) -> Account:
+        return (await self.accounts_for(rental, access))[0]
 
     async def accounts_for(self, rental: Rental, access: Access) -> list[Account]:
         """Every key that we can find, first the one that rented it."""
@@ -114,7 +126,7 @@ class KeyedProvider:
         keys = list({key.secret: key for key in self.vendor_keys(access.environ)}.values())
         for key in keys[:-1]:
             try:
-                await asyncio.wait_for(self.check_key(replace(access, only_keys=(key,))), 3)
+                await within(self.check_key(replace(access, only_keys=(key,))), 3)
             except BadKey:
                 continue
             except (GpuextError, asyncio.TimeoutError):
@@ -133,4 +145,4 @@ class KeyedProvider:
         return Account(api, key, access)
 
     def _no_key(self) -> BadKey:
-        return BadKey(f"There is no key for {self.title}. Add one with `gpuext login {self.name}`.")
+        return BadKey(f"There is no key for {self.title}.", hint=hints.log_in(self.name, "Add one with"))

@@ -1,4 +1,4 @@
-"""The requests that an adapter supplies, from which `CloudProvider` makes the life of a box."""
+"""The requests that a cloud adapter implements for `CloudProvider`."""
 
 from __future__ import annotations
 
@@ -35,9 +35,16 @@ class Order:
     expires_in_s: float | None = None
     #: With `--nodes`, the label of its group's head.
     group: str = ""
+    #: Its work is to outlast the machine's own disk.
+    keeps_work_apart: bool = False
+    #: For a machine that takes the place of a stopped box: how many were asked for, and `Rental.storage`.
+    relaunch: int = 0
+    storage: str = ""
 
 
 class Adapter(KeyedProvider):
+    """The requests to a cloud's API that an adapter implements."""
+
     #: For a provider that ends a boot script's children with it.
     guard_in_foreground = False
     #: False where `instances` can give a machine with no label that may yet be ours.
@@ -67,7 +74,7 @@ class Adapter(KeyedProvider):
         return ""
 
     async def self_release_with_work(self, account: Account, rental: Rental) -> SelfRelease:
-        """The same, from when the box holds work."""
+        """Replaces `self_release` once the box holds work."""
         return self.self_release(account, rental)
 
     async def move_expiry(self, account: Account, rental: Rental, in_s: float | None) -> None:
@@ -96,3 +103,7 @@ class Adapter(KeyedProvider):
 
     async def power(self, account: Account, rental: Rental, *, on: bool) -> None:
         raise ProviderError(f"{self.title} cannot stop a box, only destroy it.")
+
+    async def start_without_gpu(self, account: Account, rental: Rental) -> bool:
+        """Returns whether that was accepted."""
+        return False

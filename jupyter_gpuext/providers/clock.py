@@ -12,16 +12,21 @@ TOLERANCE_S = 10
 
 
 class Clock:
+    """The laptop's time, corrected by the `Date` headers of the providers' replies."""
+
     def __init__(self) -> None:
         self._error_s = 0.0
-        self._wall, self._steady = time.time(), time.monotonic()
+        self._wall = time.time()
+        self._steady = time.monotonic()
         self._is_confirmed = False
 
     def now(self) -> float:
         """A step back is undone. A step forward may be a suspend, so it stands until a provider says otherwise."""
-        wall, steady = time.time(), time.monotonic()
+        wall = time.time()
+        steady = time.monotonic()
         step_s = (wall - self._wall) - (steady - self._steady)
-        self._wall, self._steady = wall, steady
+        self._wall = wall
+        self._steady = steady
         if abs(step_s) > TOLERANCE_S:
             self._error_s += min(step_s, 0)
             self._is_confirmed = False
@@ -38,6 +43,7 @@ class Clock:
         if "age" in headers or (now := self.now()) - asked_at > TOLERANCE_S:
             return
         with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-            if abs(ahead_s := now - email.utils.parsedate_to_datetime(headers["date"]).timestamp()) > TOLERANCE_S:
+            ahead_s = now - email.utils.parsedate_to_datetime(headers["date"]).timestamp()
+            if abs(ahead_s) > TOLERANCE_S:
                 self._error_s += ahead_s
             self._is_confirmed = True

@@ -1,19 +1,21 @@
-"""What all providers that rent machines have in common: finding a key, and the life of a box.
+"""The life cycle of a rented box, shared by the cloud adapters.
 
 A subclass says how to list offers, launch, list machines and terminate. This class makes those safe: a create is
-never sent twice, a machine counts as gone only on its own account's word, and a host key is pinned.
+never sent twice, a machine counts as gone only if the account that rented it says so, and a host key is pinned.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
-from ..link import ssh_rented
-from ..link.tasks import polls, uninterrupted
+from ..link.ssh import rented as ssh_rented
+from ..link.tasks import LONGEST_POLL_S, polls, uninterrupted, within
 from ..link.transport import Transport, run
+from ..model import hints
 from ..model.api import nobody
 from ..model.errors import (
     AccessDenied,
@@ -35,6 +37,7 @@ from ..model.text import last_lines
 from ..model.units import format_duration
 from ..model.wishes import Wish
 from . import images, mounts
+from .abilities import Billing, Groups, Stop, Volumes
 from .accounts import Account
 from .adapter import Adapter, Order
 from .base import LABEL_PREFIX, Access, Box, Instance, InstanceState, Provider
@@ -49,30 +52,43 @@ LOOK_UP_S = 10
 WATCH_S = 600
 #: How long a machine that the provider has named may be missing from its list.
 UNLISTED_S = 120
-#: How long a box that is called running has to let us in.
-LOGIN_S = 180
+#: How long a box that is called running has to let us in. A large VM takes minutes.
+LOGIN_S = 600
+#: Once a container refuses our key, when the key is given to it again, and when the container is given up.
+KEY_AGAIN_S = 5
+REFUSED_S = 180
+#: A box that does not answer, and whose host has been listed as offline for so long, counts as preempted.
+OFFLINE_S = 600
+#: How long a connection that works may wait for news of a better route.
+ROUTE_S = 3
 #: How long one that was stopped has to start. A spot box's GPU is most likely taken.
-START_S, SPOT_START_S = 600, 45
-CONFIRM_S = 60
+START_S = 600
+SPOT_START_S = 180
+#: A provider's figure for how long a box has been up may be this stale.
+UPTIME_SLACK_S = 5
+CONFIRM_S = 180
 
 
 class NeverListed(UnknownOutcome):
     """The create got no answer, and the provider's list does not show the box. It is still watched for."""
 
 
-class CloudProvider(Adapter, Provider):
+class CloudProvider(Adapter, Billing, Stop, Volumes, Groups, Provider):
+    """A provider that rents machines through an HTTP API. A subclass implements `Adapter`."""
+
+    #: False where a stopped box may start again with another host key.
+    keeps_host_key = True
+
     def __init__(self, state: Path) -> None:
         self.rentals = Rentals(state)
 
     async def offers(self, target: Target, access: Access) -> list[Offer]:
-        return await self.list_offers(await self.account(access, or_stranger=True), target.wish or Wish())
+        return await self.list_offers(await self.account(access, or_anonymous=True), target.wish or Wish())
 
     async def with_image(self, offers: list[Offer], access: Access) -> list[Offer]:
         wanted = images.normal(access.settings.image)
-        fit, vendor = (
-            await self.fit_image(await self.account(access, or_stranger=True), wanted),
-            images.vendor_of(wanted),
-        )
+        fit = await self.fit_image(await self.account(access, or_anonymous=True), wanted)
+        vendor = images.vendor_of(wanted)
         fitted = (fit(offer) for offer in offers if vendor in (None, offer.gpu.vendor or "NVIDIA"))
         return [offer for offer in fitted if offer and (offer.cuda is None or offer.cuda >= offer.image_cuda)]
 
@@ -93,28 +109,30 @@ class CloudProvider(Adapter, Provider):
         rental = self.rentals.find(box.id)
         return rental.price_per_hour if rental else None
 
+    def billed(self, box: Box) -> tuple[float | None, float | None]:
+        if not (rental := self.rentals.find(box.id)):
+            return None, None
+        began = rental.billed_from
+        ended = rental.billed_until
+        was_still_loading = began and ended and ended - began <= 3 * LONGEST_POLL_S and not rental.has_run
+        return ended if was_still_loading and not self.capabilities.bills_boot else began, ended
+
     async def create(self, box: Box, access: Access) -> Decimal | None:
         account = replace(await self.account(access), region=box.offer.region)
         if not (rental := self.rentals.find(box.id)):
-            self.rentals.save(rental := self._new_rental(box, account))
+            rental = self._new_rental(box, account)
+            self.rentals.save(rental)
         if rental.sent_at is None:
-            guard = self._guard(account, rental) if self.capabilities.boot_script else ""
-            order = Order(box.offer, box.label, rental.public_key, guard, box.expires_in_s, box.group)
-            rental.may_expire = box.expires_in_s is not None
-            try:
-                prepared = await self.prepare(account, order)
-            except UnknownOutcome as error:  # no machine hangs on it
-                raise Transient(str(error)) from None
-            if not self.has_labels:
-                rental.bystanders = [one.id for one in await self.instances(account)]
-            await despite_rate_limits(lambda: uninterrupted(self._send(account, rental, order, prepared)))
+            await self._order(account, rental, box)
         if not rental.instance:
-            await self._adopt(account, rental)
-        return (await self._wait_until_in(account, rental, access.settings.boot_timeout, is_new=True)).price_per_hour
+            await self._find_by_label(account, rental)
+        return (await self._wait_for_login(account, rental, access.settings.boot_timeout, is_new=True)).price_per_hour
 
     async def connect(self, box: Box, access: Access) -> Transport:
         """The address that worked last comes first, so that a dropped link does not depend on the API."""
         rental = self.rentals.of(box.id)
+        if rental.is_by_proxy and (transport := await self._try_direct(rental, access)):
+            return transport
         if rental.address:
             with contextlib.suppress(Unreachable, AccessDenied):
                 return await self._log_in(rental, (rental.address,), access)
@@ -129,33 +147,52 @@ class CloudProvider(Adapter, Provider):
             raise BoxStopped(f"{self.title} has stopped it{said}.")
         try:
             return await self._log_in(rental, instance.addresses, access)
+        except Unreachable:
+            self._raise_if_offline(rental, instance, access)
+            raise
         except AccessDenied as error:
-            raise AccessDenied(f"{error} Release it with `sleep --yes`, and go on from the last checkpoint.") from None
+            up_s = instance.up_s
+            pinned_at = rental.pinned_at
+            if up_s is not None and pinned_at and access.clock.now() - up_s > pinned_at + UPTIME_SLACK_S:
+                kind = BoxStopped if rental.keeps_work_apart else BoxGone
+                raise kind(f"{self.title} has restarted it, which empties its system disk.") from None
+            step = "Release it with `sleep --yes`, and go on from the last checkpoint."
+            raise AccessDenied(str(error), hint=hints.run(step, "Release it", "sleep", flag="yes")) from None
 
     async def stop(self, box: Box, access: Access) -> None:
         rental = self.rentals.of(box.id)
         account, instance = await self._locate(rental, access)
         if instance and instance.state != "ending":
             await self._switch(account, rental, instance, on=False)  # also if it is stopped: it may be about to resume
+            if instance.state in ("running", "booting"):
+                self._note_end(rental, access)
         async for _ in polls(CONFIRM_S):
-            if not (instance := await self._find(account, rental)) or instance.state == "ending":
+            instance = await self._find(account, rental)
+            if not instance or instance.state == "ending":
                 raise BoxGone(f"{self.title} has ended it.")
             if instance.state == "stopped":
                 return
         raise Transient(f"{self.title} has not yet confirmed the stop.")
 
-    async def start(self, box: Box, access: Access) -> None:
+    async def start(self, box: Box, access: Access) -> Decimal | None:
         rental = self.rentals.of(box.id)
         account, instance = await self._locate(rental, access)
         if not instance or instance.state == "ending":
             raise BoxGone(f"{self.title} no longer has its disk.")
-        if self.capabilities.stop_keeps_disk == "never":
-            rental.host_key = None
+        if instance.is_offline:
+            raise NoCapacity(f"{self.title} lists its host as offline.")
+        if self.capabilities.stop_keeps_disk == "never" or (instance.state == "stopped" and not self.keeps_host_key):
+            rental.address = rental.host_key = None
         rental.started_at = access.clock.now()
+        rental.begin_run(rental.started_at)
         self.rentals.save(rental)
-        await self._switch(account, rental, instance, on=True)
+        if not (box.to_collect and instance.state == "stopped" and await self.start_without_gpu(account, rental)):
+            await self._switch(account, rental, instance, on=True)
         limit_s = min(access.settings.boot_timeout, SPOT_START_S if box.offer.spot else START_S)
-        await self._wait_until_in(account, rental, limit_s, is_new=False)
+        instance = await self._wait_for_login(account, rental, limit_s, is_new=False)
+        if not instance.has_gpu and not box.to_collect:
+            raise NoCapacity(f"{self.title} has given its GPU to someone else.")
+        return None if instance.has_gpu else instance.price_per_hour
 
     async def destroy(self, box: Box, access: Access) -> None:
         if not (rental := self.rentals.find(box.id)):  # nothing was sent, unless our files were lost
@@ -174,21 +211,22 @@ class CloudProvider(Adapter, Provider):
 
     async def guard(self, box: Box, access: Access) -> SelfRelease | None:
         rental = self.rentals.of(box.id)
-        account = (await self.accounts_for(rental, access))[0]
+        account = await self.account_for(rental, access)
         key = await self.key(access)
         if key and account.key and key.secret == account.key.secret:
             account = replace(account, key=key)  # which knows whether it is shared
         if not self._may_self_release(account):
             return None
         release = await self.self_release_with_work(account, rental)
-        return release if self.capabilities.can_keep_disk(spot=box.offer.spot) else replace(release, stop="")
+        return release if self.capabilities.can_keep_disk(box.offer) else replace(release, stop="")
 
     async def set_expiry(self, box: Box, access: Access) -> None:
-        rental, is_wanted = self.rentals.of(box.id), box.expires_in_s is not None
+        rental = self.rentals.of(box.id)
+        is_wanted = box.expires_in_s is not None
         if is_wanted or rental.may_expire:
             rental.may_expire = True
             self.rentals.save(rental)
-            await self.move_expiry((await self.accounts_for(rental, access))[0], rental, box.expires_in_s)
+            await self.move_expiry(await self.account_for(rental, access), rental, box.expires_in_s)
             if not is_wanted:
                 self.rentals.save(replace(self.rentals.of(box.id), may_expire=False))
 
@@ -200,7 +238,7 @@ class CloudProvider(Adapter, Provider):
         none_left = True
         for rental in (one for one in self.rentals.all() if one.released):
             try:
-                await self.clean_up((await self.accounts_for(rental, access))[0], rental)
+                await self.clean_up(await self.account_for(rental, access), rental)
             except (BadKey, Missing):
                 pass
             except GpuextError:
@@ -213,7 +251,10 @@ class CloudProvider(Adapter, Provider):
         key = account.key
         assert key
         kept = key.secret if key.is_fleeting else None
-        return Rental(box.id, box.label, box.offer, account.url, key.fingerprint, kept, *ssh_rented.new_key(box.label))
+        keys = ssh_rented.new_key(box.label)
+        rental = Rental(box.id, box.label, box.offer, account.url, key.fingerprint, kept, *keys)
+        rental.keeps_work_apart = self.capabilities.keeps_work_apart(box.offer)
+        return rental
 
     def _may_self_release(self, account: Account) -> bool:
         return self.capabilities.self_release != "account key" or bool(account.key and account.key.is_shared)
@@ -223,9 +264,27 @@ class CloudProvider(Adapter, Provider):
         wait_s = patience_s(account.access.settings.boot_timeout)
         return first_stage(rental.label, release, wait_s, foreground=self.guard_in_foreground)
 
+    async def _order(self, account: Account, rental: Rental, box: Box) -> None:
+        guard = self._guard(account, rental) if self.capabilities.boot_script else ""
+        order = Order(box.offer, box.label, rental.public_key, guard, box.expires_in_s, box.group)
+        order = replace(
+            order, keeps_work_apart=rental.keeps_work_apart, relaunch=rental.relaunches, storage=rental.storage
+        )
+        rental.may_expire = box.expires_in_s is not None
+        try:
+            prepared = await self.prepare(account, order)
+        except UnknownOutcome as error:  # no machine can have been made yet
+            raise Transient(str(error)) from None
+        if not self.has_labels:
+            rental.bystanders = [one.id for one in await self.instances(account)]
+        await despite_rate_limits(lambda: uninterrupted(self._send(account, rental, order, prepared)))
+
     async def _send(self, account: Account, rental: Rental, order: Order, prepared: str) -> None:
-        rental.sent_at = account.access.clock.now()
-        self.rentals.save(rental)
+        now = account.access.clock.now()
+        rental.begin_run(now)
+        self.rentals.save(replace(rental, sent_at=now), to_rent=True)
+        rental.sent_at = now
+        watching = asyncio.ensure_future(self._watch_for_first_run(account, rental))
         try:
             rental.instance = await self.launch(account, order, prepared)
         except UnknownOutcome:
@@ -234,9 +293,20 @@ class CloudProvider(Adapter, Provider):
             rental.sent_at = None
             raise
         finally:
+            watching.cancel()
             self.rentals.save(rental)
 
-    async def _adopt(self, account: Account, rental: Rental) -> None:
+    async def _watch_for_first_run(self, account: Account, rental: Rental) -> None:
+        """While a create goes unanswered, its box may come up, and where the boot is free the bill begins then."""
+        while not self.capabilities.bills_boot:
+            await asyncio.sleep(LONGEST_POLL_S)
+            with contextlib.suppress(GpuextError):
+                if any(one.label == rental.label and one.state == "running" for one in await self.instances(account)):
+                    return self._note_running(rental, account.access)
+                rental.billed_from = account.access.clock.now()
+        return None
+
+    async def _find_by_label(self, account: Account, rental: Rental) -> None:
         account.access.progress(f"{self.title} did not answer, so the box is looked for")
         trouble: GpuextError | None = None
         async for _ in polls(min(LOOK_UP_S, account.access.settings.boot_timeout)):
@@ -251,8 +321,8 @@ class CloudProvider(Adapter, Provider):
         raise NeverListed(f"{self.title} did not answer, and does not list the box.")
 
     async def _find(self, account: Account, rental: Rental) -> Instance | None:
-        """By its id, since a label can be edited in a console. It is not gone while its label is listed, either."""
-        listed = await self.instances(account)
+        """Find the machine by its id, since a label can be edited in a console, and else by its label."""
+        listed = [one for one in await self.instances(account) if one.id not in rental.earlier]
         found = next((one for one in listed if one.id == rental.instance), None)
         if found := found or next((one for one in listed if one.label == rental.label), None):
             known = (found.id, True, rental.price_per_hour or found.price_per_hour)
@@ -265,8 +335,9 @@ class CloudProvider(Adapter, Provider):
         return found
 
     async def _locate(self, rental: Rental, access: Access) -> tuple[Account, Instance | None]:
-        """With the key that rented it, or with another once that is lost or revoked."""
-        refusal, elsewhere = None, None
+        """Find the machine with the key that rented it, or with another if that is lost or revoked."""
+        refusal = None
+        elsewhere = None
         for account in await self.accounts_for(rental, access):
             assert account.key
             try:
@@ -283,8 +354,44 @@ class CloudProvider(Adapter, Provider):
         word = self.key_word
         doubt = f"{rental.box} was rented with another {word}, and the present one does not show it at {self.name}."
         if await access.ask(f"{doubt} Is it the same account?", "confirm") != "yes":
-            raise BadKey(f"{doubt} Go back to the earlier {word}, or if it is the same account, run `down --yes`.")
+            step = f"Go back to the earlier {word}, or if it is the same account, run `down --yes`."
+            raise BadKey(doubt, hint=hints.run(step, "Shut down", "down", flag="yes"))
         return elsewhere, None
+
+    async def _try_direct(self, rental: Rental, access: Access) -> Transport | None:
+        """Try the box's own port once it is listed, since the proxy is slower."""
+        with contextlib.suppress(GpuextError, asyncio.TimeoutError):
+            _, instance = await within(self._locate(rental, replace(access, ask=nobody)), ROUTE_S)
+            if instance and instance.state == "running" and not instance.is_by_proxy:
+                rental.is_by_proxy = False
+                self.rentals.save(rental)
+                return await self._log_in(rental, instance.addresses[:1], access)
+        return None
+
+    def _raise_if_offline(self, rental: Rental, instance: Instance, access: Access) -> None:
+        now = access.clock.now()
+        since = (rental.offline_since or now) if instance.is_offline else None
+        if since != rental.offline_since:
+            rental.offline_since = since
+            self.rentals.save(rental)
+        if since and now - since >= OFFLINE_S:
+            raise BoxStopped(f"Its host at {self.title} has been offline for {format_duration(OFFLINE_S)} or more.")
+        if since:
+            limit = format_duration(OFFLINE_S)
+            raise Unreachable(f"{self.title} lists its host as offline. After {limit} of that, another box is taken.")
+
+    def _note_running(self, rental: Rental, access: Access) -> None:
+        """Where booting is free, billing began between this poll and the last."""
+        unseen_s = access.clock.now() - (rental.billed_from or 0)
+        if rental.billed_from and not (self.capabilities.bills_boot or rental.has_run) and unseen_s < UNLISTED_S:
+            rental.billed_from += unseen_s / 2
+        rental.has_run = True
+        self.rentals.save(rental)
+
+    def _note_end(self, rental: Rental, access: Access) -> None:
+        if rental.billed_until is None and access.clock.is_confirmed:
+            rental.billed_until = access.clock.now()
+            self.rentals.save(rental)
 
     async def _switch(self, account: Account, rental: Rental, instance: Instance, *, on: bool) -> None:
         try:
@@ -293,17 +400,26 @@ class CloudProvider(Adapter, Provider):
             if instance.state not in (("running", "booting") if on else ("stopped", "stopping")):
                 raise
 
-    async def _wait_until_in(self, account: Account, rental: Rental, limit_s: float, *, is_new: bool) -> Instance:
-        access, running_since, reason, is_first = account.access, None, "it was still starting", is_new
+    async def _wait_for_login(self, account: Account, rental: Rental, limit_s: float, *, is_new: bool) -> Instance:
+        access = account.access
+        running_since = None
+        reason = "it was still starting"
+        is_first = is_new
+        refused_since = None
+        has_key_again = False
         async for waited in polls(limit_s):
             access.progress(f"Starting the box on {self.title}: {format_duration(waited)}")
             try:
                 instance = await self._find(account, rental)
             except (Transient, RateLimited) as error:
-                reason = str(error).partition(". ")[0]
+                reason = error.message.partition(". ")[0]
                 continue
             if not instance and not rental.seen and waited < UNLISTED_S:
                 continue
+            is_loading = instance and instance.state != "running" and running_since is None
+            if is_loading and (not self.capabilities.bills_boot or (instance and instance.state == "stopped")):
+                rental.billed_from = access.clock.now()
+                self.rentals.save(rental)
             if not instance or instance.state in (("ending", "failed", "stopped") if is_new else ("ending",)):
                 said = last_lines(instance.detail or instance.state) if instance else "it is gone"
                 raise NoCapacity(f"{self.title} could not start it ({said}).")
@@ -316,7 +432,10 @@ class CloudProvider(Adapter, Provider):
             if instance.state != "running":
                 reason = last_lines(instance.detail) or reason
                 continue
-            running_since = waited if running_since is None else running_since
+            if running_since is None:
+                running_since = waited
+                self._note_running(rental, access)
+            rental.is_by_proxy = instance.is_by_proxy
             try:
                 with contextlib.closing(await self._log_in(rental, instance.addresses, access)) as transport:
                     if not self.capabilities.boot_script and (guard := self._guard(account, rental)):
@@ -325,7 +444,14 @@ class CloudProvider(Adapter, Provider):
                 return instance
             except (Unreachable, AccessDenied) as error:
                 reason = str(error).rstrip(".")
-            if waited - running_since > LOGIN_S:
+                if isinstance(error, AccessDenied) and self.capabilities.kind == "container" and refused_since is None:
+                    refused_since = waited
+            refused_s = 0 if refused_since is None else waited - refused_since
+            if refused_s > KEY_AGAIN_S and not has_key_again:
+                has_key_again = True
+                with contextlib.suppress(ProviderError):
+                    await self.after_launch(account, rental)
+            if waited - running_since > LOGIN_S or refused_s > REFUSED_S:
                 break
         raise Unreachable(f"The box did not let us in within {format_duration(waited)} ({reason}).")
 
@@ -338,8 +464,11 @@ class CloudProvider(Adapter, Provider):
             except (Unreachable, AccessDenied) as error:
                 trouble = error
                 continue
-            if (address, host_key) != (rental.address, rental.host_key):
-                rental.address, rental.host_key = address, host_key
+            if (address, host_key) != (rental.address, rental.host_key) or rental.offline_since:
+                rental.pinned_at = rental.pinned_at if rental.host_key else access.clock.now()
+                rental.address = address
+                rental.host_key = host_key
+                rental.offline_since = None
                 self.rentals.save(rental)
             return transport
         raise trouble
@@ -356,11 +485,12 @@ class CloudProvider(Adapter, Provider):
                     await self.terminate(account, rental.instance)
                     accepted.add(rental.instance)
                     rental.seen = True
+                    self._note_end(rental, access)
 
         # A list that fails must not keep a machine running, so the first request is the one that ends the bill.
         if rental.instance:
             with contextlib.suppress(ProviderError):
-                await terminate((await self.accounts_for(rental, access))[0])
+                await terminate(await self.account_for(rental, access))
         account, instance = await self._locate(rental, access)
         async for waited in polls(CONFIRM_S):
             instance = await self._find(account, rental) if waited else instance

@@ -12,6 +12,8 @@ from ..model.errors import Refused, UsageError
 
 
 class Offline(Refused):
+    """The request would leave this machine, which the environment forbids."""
+
     def __init__(self) -> None:
         super().__init__("GPUEXT_OFFLINE is set, which allows loopback addresses only. Unset it.")
 

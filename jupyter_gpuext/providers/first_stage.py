@@ -32,9 +32,10 @@ guard </dev/null
 """
 _AUTHORISE = """\
 h=$(getent passwd {user} | cut -d: -f6)
-if [ -n "$h" ] && ! grep -qsF {key} "$h/.ssh/authorized_keys"; then
-  mkdir -p "$h/.ssh" && printf '\\n%s\\n' {key} >>"$h/.ssh/authorized_keys"
-  chown -R {user} "$h/.ssh"; chmod 700 "$h/.ssh"; chmod 600 "$h/.ssh/authorized_keys"
+if [ -n "$h" ] && mkdir -p "$h/.ssh"; then
+  f=$h/.ssh/authorized_keys k={key}
+  grep -qsF "$k" "$f" || printf '\\n%s\\n' "$k" >>"$f"
+  chown -R {user} "$h/.ssh"; chmod go-w "$h"; chmod 700 "$h/.ssh"; chmod 600 "$f"
 fi
 """
 
@@ -57,7 +58,10 @@ def first_stage(label: str, release: SelfRelease | None, wait_s: float, *, foreg
 
 
 def authorise(user: str, public_key: str) -> str:
-    """For a provider that has no other way, or no sure one, to put our key on a box."""
+    """For a provider that has no other way, or no sure one, to put our key on a box.
+
+    It may have put the key there itself, with an owner or a mode for which sshd refuses it.
+    """
     return _AUTHORISE.format(user=user, key=shlex.quote(public_key))
 
 

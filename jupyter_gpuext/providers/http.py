@@ -17,8 +17,20 @@ import httpx
 import msgspec
 
 from .. import __version__
-from ..model.errors import BadKey, NoCredit, ProviderError, RateLimited, Transient, UnknownOutcome, UsageError
+from ..link.tasks import within
+from ..model import hints
+from ..model.errors import (
+    BadKey,
+    NoCapacity,
+    NoCredit,
+    ProviderError,
+    RateLimited,
+    Transient,
+    UnknownOutcome,
+    UsageError,
+)
 from ..model.text import last_lines
+from ..retry import Backoff, retry
 from .clock import Clock
 from .endpoints import check_allowed, proxy_for
 
@@ -36,11 +48,13 @@ class Missing(ProviderError):
 
 
 class BadUrl(Transient):
-    """No request can be made of it."""
+    """The URL is not valid, so nothing was sent."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    """An HTTP response, read whole."""
+
     #: What it answers: the method and the path.
     request: str
     status: int
@@ -87,7 +101,7 @@ async def send(method: str, url: str, environ: Mapping[str, str], *, title: str,
             return Reply(f"{method} {urlsplit(url).path}", response.status_code, bytes(content), response.headers)
 
     try:
-        return await asyncio.wait_for(exchange(), 4 * TIMEOUT_S)
+        return await within(exchange(), 4 * TIMEOUT_S)
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
         reason = "its certificate is not trusted" if "CERTIFICATE" in str(error) else "no connection"
         raise Transient(f"Cannot reach {title}: {reason}. Check your network, then try again.") from None
@@ -99,41 +113,39 @@ async def send(method: str, url: str, environ: Mapping[str, str], *, title: str,
 
 async def despite_rate_limits(attempt: Callable[[], Awaitable[T]]) -> T:
     """A request that was rate limited was not carried out, so any request may be sent again."""
-    waited, delay = 0.0, 1.0
+    backoff = Backoff(1, 15)
+    waited_s = 0.0
     while True:
         try:
             return await attempt()
         except RateLimited as error:
-            pause = max(error.retry_after_s or delay, 0.1)
-            if waited + pause > RATE_LIMIT_PATIENCE_S:
+            delay_s = max(error.retry_after_s or backoff.next(), 0.1)
+            waited_s += delay_s
+            if waited_s > RATE_LIMIT_PATIENCE_S:
                 raise
-        await asyncio.sleep(pause)
-        waited, delay = waited + pause, min(2 * delay, 15)
+        await asyncio.sleep(delay_s)
 
 
 async def despite_faults(attempt: Callable[[], Awaitable[T]]) -> T:
-    """For a request that bears being carried out twice."""
-    for delay in TRANSIENT_DELAYS_S:
-        with contextlib.suppress(Transient, UnknownOutcome):
-            return await despite_rate_limits(attempt)
-        await asyncio.sleep(delay)
+    """For a request that is safe to carry out twice."""
     try:
-        return await despite_rate_limits(attempt)
+        return await retry(lambda: despite_rate_limits(attempt), (Transient, UnknownOutcome), TRANSIENT_DELAYS_S)
     except UnknownOutcome as error:
         raise Transient(str(error)) from None
 
 
 def failure(kind: type[ProviderError], name: str, title: str, reason: str) -> ProviderError:
     said = f" ({reason})" if reason else ""
+    if kind is BadKey:
+        return BadKey(f"{title} refused the key{said}.", hint=hints.log_in(name))
     texts = {
-        "BadKey": f"{title} refused the key{said}. Give it a valid one with `gpuext login {name}`.",
-        "NoCredit": f"{title} wants credit, a payment method or more quota{said}. Put that right in its console.",
-        "NoCapacity": f"{title} no longer has it{said}.",
-        "RateLimited": f"{title} is limiting our requests. Try again later.",
-        "Transient": f"{title} has a fault{said}. Try again later.",
-        "UnknownOutcome": f"{title} has a fault{said}. Try again later.",
+        NoCredit: f"{title} wants credit, a payment method or more quota{said}. Put that right in its console.",
+        NoCapacity: f"{title} no longer has it{said}.",
+        RateLimited: f"{title} is limiting our requests. Try again later.",
+        Transient: f"{title} has a fault{said}. Try again later.",
+        UnknownOutcome: f"{title} has a fault{said}. Try again later.",
     }
-    return kind(texts.get(kind.__name__, f"{title} refused the request{said}."))
+    return kind(texts.get(kind, f"{title} refused the request{said}."))
 
 
 @dataclass(frozen=True)
@@ -153,8 +165,11 @@ class Api:
         given = {name: value for name, value in query.items() if value is not None}
         return await despite_faults(lambda: self.once("GET", path, query=given))
 
+    async def get_part(self, path: str, name: str | None, kind: type[T]) -> T:
+        return self.part(await self.get(path), name, kind)
+
     async def call(self, method: str, path: str, body: object = None) -> Any:
-        """For a request that bears being carried out twice."""
+        """For a request that is safe to carry out twice."""
         return await despite_faults(lambda: self.once(method, path, body))
 
     async def once(self, method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None) -> Any:
@@ -178,7 +193,7 @@ class Api:
         return last_lines(text.replace(self.key, "…") if self.key else text)[:200]
 
     def part(self, data: Any, name: str | None, kind: type[T]) -> T:
-        """A reply with no list where one belongs says nothing: above all, not that the list is empty."""
+        """The field `name` of a reply, or all of it. Raises if that is no `kind`, so that it is never read as empty."""
         found = data if name is None else data.get(name) if isinstance(data, dict) else None
         if not isinstance(found, kind):
             raise Transient(f"{self.title} sent a reply that we cannot read. Try again later.")

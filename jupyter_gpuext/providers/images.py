@@ -30,13 +30,14 @@ class NoImage(ProviderError):
 
 
 def normal(text: str) -> str:
-    """Only a preset is free of letter case."""
+    """Put a preset in lower case. Any other name keeps its case."""
     return text.lower() if text.lower() in PRESETS else text
 
 
 def vendor_of(name: str) -> str | None:
     """Whose GPUs the image is for, if its name says."""
-    if "rocm" in (name := name.lower()):
+    name = name.lower()
+    if "rocm" in name:
         return "AMD"
     return "NVIDIA" if name in PRESETS or "cuda" in name or "nvidia" in name or cuda_of(name) else None
 
@@ -61,7 +62,10 @@ def needing_key() -> NoImage:
 
 def container(wanted: str, presets: Mapping[str, str]) -> Fit:
     """For a provider that runs any Docker image."""
-    if not _DOCKER.fullmatch(name := presets.get(wanted, wanted)):
+    name = presets.get(wanted, wanted)
+    if not _DOCKER.fullmatch(name):
         raise NoImage("It takes a Docker reference with an owner or a tag, such as ubuntu:24.04.")
-    is_arm, is_both, cuda = bool(re.search("arm64|aarch64", name)), _BOTH_PROCESSORS.match(name), cuda_of(name)
+    is_arm = bool(re.search("arm64|aarch64", name))
+    is_both = _BOTH_PROCESSORS.match(name)
+    cuda = cuda_of(name)
     return lambda offer: replace(offer, image=name, image_cuda=cuda) if is_both or offer.is_arm == is_arm else None

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from ..link.tasks import within
 from ..model.errors import Damaged, GpuextError, UsageError, newer_format
 from ..settings import read_text
 from ..system import write_atomically
@@ -25,6 +26,8 @@ KEYRING_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Key:
+    """A provider's API key, and where it was found."""
+
     secret: str = field(repr=False)
     #: The variable or file that it came from, in words.
     source: str
@@ -39,7 +42,7 @@ class Key:
 
 
 def clean_key(text: str, source: str) -> str:
-    """Without what a paste adds. It goes into headers and scripts, so the rest must be plain."""
+    """Strip what a paste adds. A key goes into headers and scripts, so the rest must be plain."""
     secret = text.strip().strip("\"'").removeprefix("Bearer ").strip()
     if not re.fullmatch(r"[\w.:+/=~@-]{1,4096}", secret, re.ASCII):
         raise UsageError(f"{source} is not a key: it is empty, or has spaces or odd characters. Copy the key again.")
@@ -52,9 +55,10 @@ def from_variable(environ: Mapping[str, str], name: str) -> Iterator[Key]:
 
 
 def from_file(path: Path, extract: Callable[[str], Any] = str) -> Iterator[Key]:
-    """Another tool's file is none of our business if we cannot read it."""
+    """The key in another tool's file. A file that cannot be read gives none."""
     with contextlib.suppress(GpuextError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        if isinstance(found := extract(read_text(path)), str):
+        found = extract(read_text(path))
+        if isinstance(found, str):
             yield Key(clean_key(found, str(path)), str(path))
 
 
@@ -82,10 +86,11 @@ class _File:
 
 
 class KeyStore:
-    """The keyring where there is one, and else a private file. That file also says what the keyring holds."""
+    """The keys that `login` stored: in the keyring if there is one, else in a private file, which lists both."""
 
     def __init__(self, path: Path, installation: str) -> None:
-        self._path, self._installation = path, installation
+        self._path = path
+        self._installation = installation
 
     async def get(self, provider: str) -> Key | None:
         if not (entry := self._read().providers.get(provider)):
@@ -133,6 +138,6 @@ class KeyStore:
             return getattr(keyring, method)(SERVICE, f"{provider}@{self._installation}", *arguments)
 
         with contextlib.suppress(Exception):  # each backend has errors of its own
-            found = await asyncio.wait_for(asyncio.to_thread(call), KEYRING_TIMEOUT_S)
+            found = await within(asyncio.to_thread(call), KEYRING_TIMEOUT_S)
             return found if isinstance(found, str) else None
         return None

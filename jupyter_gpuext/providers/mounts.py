@@ -1,4 +1,4 @@
-"""Make a volume appear at `~/volume` on a box. Every step bears being repeated."""
+"""Make a volume appear at `~/volume` on a box. Every step is safe to repeat."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ async def mount_disk(transport: Transport, disk: str, volume: Volume, *, may_be_
     """A fault here lies with the volume, so it is a `UsageError`: another box would do no better."""
 
     async def must(script: str, to: str) -> str:
-        if (done := await attempt(transport, script)).status:
+        done = await attempt(transport, script)
+        if done.status:
             reason = last_lines(done.errors or done.output) or f"exit status {done.status}"
             raise UsageError(f"Could not {to} the volume {volume} ({reason}). Check it from a machine of your own.")
         return done.output

@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "jupyter_gpuext.providers"
 
 
 class Providers:
-    """Loads each provider on first use."""
+    """The installed providers by name, each loaded on first use."""
 
     def __init__(self, state: Path) -> None:
         self._state = state
@@ -40,7 +40,8 @@ class Providers:
 
     def clouds(self) -> tuple[dict[str, Provider], dict[str, str]]:
         """Those that rent, and why each of the broken ones is left out."""
-        working, broken = {}, {}
+        working = {}
+        broken = {}
         for name in sorted(self._points):
             try:
                 working[name] = self[name]

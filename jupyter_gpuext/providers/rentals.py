@@ -1,4 +1,4 @@
-"""What a provider must still know about each of its boxes after a crash: one private file for each."""
+"""The private files in which a provider records each of its boxes, so that they are known after a crash."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..model.errors import AccessDenied, Damaged, newer_format
+from ..model.errors import AccessDenied, Damaged, UsageError, newer_format
 from ..model.offers import Offer
 from ..model.targets import SshAddress
 from ..system import private_dir, write_atomically
@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Rental:
+    """What a provider has stored about one of its boxes."""
+
     box: str
     label: str
     offer: Offer
@@ -32,6 +34,11 @@ class Rental:
     #: When the create was sent. None again once it is known to have made nothing.
     sent_at: float | None = None
     instance: str | None = None
+    #: Of its last run: when the provider began to bill it, and when it accepted our request to end it.
+    billed_from: float | None = None
+    billed_until: float | None = None
+    #: That run has been listed as running.
+    has_run: bool = False
     #: When it was last asked to start again.
     started_at: float | None = None
     #: The provider's own timer may be set.
@@ -44,19 +51,47 @@ class Rental:
     bystanders: list[str] = field(default_factory=list)
     address: SshAddress | None = None
     host_key: str | None = None
+    pinned_at: float | None = None
+    #: `address` is a proxy's, and no direct one has been tried.
+    is_by_proxy: bool = False
+    #: When its host was first listed as offline.
+    offline_since: float | None = None
+    #: It was made with storage that outlasts its machine's own disk.
+    keeps_work_apart: bool = False
+    #: That storage's id, where its name is not enough.
+    storage: str = ""
+    #: The machines that it has been before the present one, and how often another was asked for.
+    earlier: list[str] = field(default_factory=list)
+    relaunches: int = 0
+    #: The present machine has not been given the work yet.
+    is_empty: bool = False
+    #: What the present machine is, if it is only there to hand the work over.
+    stand_in: Offer | None = None
     #: The box is gone, and only what was made for it remains to be removed.
     released: bool = False
     version: int = FORMAT_VERSION
 
+    def begin_run(self, now: float) -> None:
+        self.billed_from = now
+        self.billed_until = None
+        self.has_run = False
+
 
 class Rentals:
+    """The folder with one provider's `Rental` files."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        #: What a full or read-only disk would not take, by box. None stands for one that was to be removed.
+        self._unwritten: dict[str, bytes | None] = {}
 
     def find(self, box: str) -> Rental | None:
         path = self._folder / f"{box}.json"
         try:
-            data = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+            text = self._unwritten[box] if box in self._unwritten else path.read_bytes()
+            if text is None:
+                return None
+            data = msgspec.json.decode(text, type=dict[str, Any])
             if data.get("version") != FORMAT_VERSION:
                 raise newer_format(str(path), data.get("version"), FORMAT_VERSION)
             return msgspec.convert(data, Rental)
@@ -76,15 +111,28 @@ class Rentals:
 
     def all(self) -> list[Rental]:
         found: list[Rental] = []
-        for path in sorted(self._folder.glob("[!.]*.json")):
+        for box in sorted({path.stem for path in self._folder.glob("[!.]*.json")} | self._unwritten.keys()):
             try:
-                found += filter(None, [self.find(path.stem)])
+                found += filter(None, [self.find(box)])
             except Damaged:
                 continue  # it is reported when its own box is needed
         return found
 
-    def save(self, rental: Rental) -> None:
-        write_atomically(private_dir(self._folder) / f"{rental.box}.json", msgspec.json.encode(rental), durable=True)
+    def save(self, rental: Rental, *, to_rent: bool = False) -> None:
+        """A disk that takes no writes must not stop a release. It does stop a rental, which a crash would then hide."""
+        text = msgspec.json.encode(rental)
+        try:
+            write_atomically(private_dir(self._folder) / f"{rental.box}.json", text, durable=True)
+            self._unwritten.pop(rental.box, None)
+        except OSError as error:
+            if to_rent:
+                problem = f"Nothing was rented, as {self._folder} cannot be written to ({error.strerror})."
+                raise UsageError(f"{problem} Free some space there, then try again.") from None
+            self._unwritten[rental.box] = text
 
     def remove(self, rental: Rental) -> None:
-        (self._folder / f"{rental.box}.json").unlink(missing_ok=True)
+        try:
+            (self._folder / f"{rental.box}.json").unlink(missing_ok=True)
+            self._unwritten.pop(rental.box, None)
+        except OSError:
+            self._unwritten[rental.box] = None

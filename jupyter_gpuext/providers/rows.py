@@ -17,7 +17,10 @@ from ..model.text import last_lines
 R = TypeVar("R")
 T = TypeVar("T")
 MAX_PAGES = 200
-MAX_GPUS, MAX_RATE, MAX_AMOUNT, MAX_NAME_LENGTH = 512, 10**6, 10**15, 200
+MAX_GPUS = 512
+MAX_RATE = 10**6
+MAX_AMOUNT = 10**15
+MAX_NAME_LENGTH = 200
 #: An id goes into URLs and scripts, so it must be plain.
 PLAIN_ID = rf"[A-Za-z0-9_-]{{1,{MAX_NAME_LENGTH}}}"
 Id = Annotated[str, msgspec.Meta(pattern=rf"^{PLAIN_ID}\Z")]
@@ -70,7 +73,8 @@ def _without_bad_fields(row: Any, shape: type[R]) -> R:
         try:
             return msgspec.convert(row, shape, strict=False)
         except msgspec.ValidationError as error:
-            if not (field := re.search(r"at `\$\.(\w+)", str(error))) or field[1] not in row:
+            field = re.search(r"at `\$\.(\w+)", str(error))
+            if not field or field[1] not in row:
                 raise
             row = {name: value for name, value in row.items() if name != field[1]}
 

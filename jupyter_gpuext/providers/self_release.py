@@ -26,7 +26,10 @@ _PICK = """pick() { python3 -c "import json,sys;d=json.load(sys.stdin);print($1)
 
 @dataclass(frozen=True)
 class SelfRelease:
-    """Each line may use `call METHOD URL [BODY]`, and `pick EXPRESSION` on JSON that is piped in as `d`."""
+    """The lines of sh with which a box ends its own bill.
+
+    Each may use `call METHOD URL [BODY]`, and `pick EXPRESSION` on JSON that is piped in as `d`.
+    """
 
     #: Changes nothing, and succeeds only where the other two would be let through.
     check: str

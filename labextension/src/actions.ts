@@ -1,9 +1,17 @@
-import { usd, wakePrice } from "@jupyter-gpuext/hub-client";
-import type { Actions as Verbs, Following, HubStore, Outcome, Provider, Session } from "@jupyter-gpuext/hub-client";
+import { Declined, flagFields, followingHints, usd, wakePrice } from "@jupyter-gpuext/hub-client";
+import type {
+  Actions as Verbs,
+  Following,
+  HintHandlers,
+  HubStore,
+  Outcome,
+  Provider,
+  Session,
+} from "@jupyter-gpuext/hub-client";
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { InputDialog, Notification } from "@jupyterlab/apputils";
 import { gpuextCommand } from "./connection";
-import { ask, askLimits, confirm, showError } from "./dialogs";
+import { ask, askLimits, choose, confirm, showError } from "./dialogs";
 import { notify } from "./notify";
 
 /** What a button or a command does to a session. Each reports its own outcome, and none rejects. */
@@ -44,7 +52,7 @@ export class Actions {
   release = (session: Session) => this.act(session, "down", "Shutting down");
 
   drill = async (session: Session): Promise<boolean> => {
-    const text = "The box is taken away as a preemption would. A running cell that is not `resumable` fails.";
+    const text = "The box is taken away as a preemption would. A running cell fails unless its loop can go on.";
     const title = `Drill ${session.name}?`;
     return (await confirm(title, text, "Take it away", true)) && this.act(session, "drill", "Taking the box away");
   };
@@ -83,8 +91,25 @@ export class Actions {
       label,
       okLabel: "Check and store",
     });
-    return !!key && this.follow("Checking the key", (following) => this.store.client.login(name, { key }, following));
+    const login = (following: Following) => this.store.client.login(name, { key }, following);
+    return !!key && this.follow("Checking the key", login);
   };
+
+  /** How an error's hint is shown under `title`, and followed. */
+  hintHandlers(title: string, session?: Session): HintHandlers {
+    const must = async (action: Promise<boolean>) => {
+      if (!(await action)) throw new Declined();
+    };
+    const verbs: HintHandlers["verbs"] = {
+      login: async ({ argument }) => {
+        const provider = (await this.store.client.providers()).find(({ name }) => name === argument);
+        if (provider) await must(this.addKey(provider));
+      },
+      wake: session && (() => must(this.wake(session))),
+      set: session && (() => must(this.limits(session))),
+    };
+    return { choose: (text, labels) => choose(title, text, labels), verbs };
+  }
 
   answer = async (prompt: Parameters<typeof ask>[0] & { id: string }): Promise<void> => {
     this.asked.add(prompt.id);
@@ -100,8 +125,13 @@ export class Actions {
     request: Partial<Verbs[Verb]> = {},
     cancelling?: AbortController,
   ): Promise<boolean> {
-    const work = (following: Following) => this.store.client.act(session.id, verb, request, following);
-    return this.follow(`${session.name}: ${doing}`, work, cancelling);
+    const title = `${session.name}: ${doing}`;
+    const work = (following: Following) =>
+      followingHints(
+        (flags) => this.store.client.act(session.id, verb, { ...request, ...flagFields(flags) }, following),
+        this.hintHandlers(`${title} failed`, session),
+      );
+    return this.follow(title, work, cancelling);
   }
 
   private async follow(

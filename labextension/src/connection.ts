@@ -1,4 +1,4 @@
-import { HubClient, HubError, HubStore } from "@jupyter-gpuext/hub-client";
+import { HubClient, HubStore } from "@jupyter-gpuext/hub-client";
 import type { HubEvent, OpenEvents } from "@jupyter-gpuext/hub-client";
 import { PageConfig, URLExt } from "@jupyterlab/coreutils";
 import { ServerConnection } from "@jupyterlab/services";
@@ -13,11 +13,11 @@ export function gpuextCommand(): string {
 /** Everything goes through the Jupyter server, which alone holds the hub's token. */
 export function connect(settings: ServerConnection.ISettings): HubStore {
   const client = new HubClient(async (path, init) => {
-    if (!gpuextCommand()) throw new HubError("NotFound", NO_SERVER_EXTENSION);
+    if (!gpuextCommand()) throw new Error(NO_SERVER_EXTENSION);
     try {
       return await ServerConnection.makeRequest(URLExt.join(settings.baseUrl, "gpuext/api") + path, init, settings);
     } catch (error) {
-      throw init.signal?.aborted ? error : new HubError("Unreachable", "The Jupyter server does not answer.");
+      throw init.signal?.aborted ? error : new Error("The Jupyter server does not answer.");
     }
   });
   // A WebSocket, since a browser allows only six other connections to a server across all its tabs.

@@ -50,7 +50,8 @@ export interface Fetched<T> {
 export function useFetched<T>(fetch: () => Promise<T>, key: string, delayMs = 0): Fetched<T> {
   const [round, reload] = React.useReducer((count: number) => count + 1, 0);
   const [result, setResult] = React.useState<{ value?: T; error?: string; of?: string }>({});
-  const [newest, wanted] = [React.useRef(fetch), `${round} ${key}`];
+  const newest = React.useRef(fetch);
+  const wanted = `${round} ${key}`;
   newest.current = fetch;
   React.useEffect(() => {
     let isWanted = true;

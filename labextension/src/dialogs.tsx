@@ -1,4 +1,4 @@
-import { duration, messageOf } from "@jupyter-gpuext/hub-client";
+import { Declined, duration, messageOf } from "@jupyter-gpuext/hub-client";
 import type { Prompt, Session } from "@jupyter-gpuext/hub-client";
 import { Dialog, InputDialog, showDialog } from "@jupyterlab/apputils";
 import * as React from "react";
@@ -27,13 +27,16 @@ export async function confirm(title: string, text: string, label: string, isGrav
   return (await showDialog({ title, body: paragraphs(text), buttons, defaultButton: isGrave ? 0 : 1 })).button.accept;
 }
 
-export async function choose(title: string, text: string, labels: string[]): Promise<string | null> {
+/** Returns the label that was pressed, and throws if none was. */
+export async function choose(title: string, text: string, labels: string[]): Promise<string> {
   const buttons = [Dialog.cancelButton(), ...labels.map((label) => Dialog.okButton({ label }))];
   const { button } = await showDialog({ title, body: paragraphs(text), buttons });
-  return button.accept ? button.label : null;
+  if (!button.accept) throw new Declined();
+  return button.label;
 }
 
 export async function showError(title: string, error: unknown): Promise<void> {
+  if (error instanceof Declined) return;
   await showDialog({ title, body: paragraphs(messageOf(error)), buttons: [Dialog.okButton({ label: "Close" })] });
 }
 
@@ -52,6 +55,7 @@ export async function askLimits(session: Session): Promise<Record<string, string
   const time = (seconds: number | null) => (seconds === null ? "off" : duration(seconds).replace(" ", ""));
   const fields = [
     ["idle", "Sleep when idle for", time(session.idle_seconds)],
+    ["away", "Longest time without the laptop", time(session.away_seconds)],
     ["budget", "Budget in USD", String(session.budget ?? "off")],
     ["max_time", "Longest time on boxes", time(session.max_time_seconds)],
     ["max_price", "Highest price in USD an hour", String(session.max_price ?? "off")],

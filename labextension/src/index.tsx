@@ -14,6 +14,7 @@ import { connect } from "./connection";
 import { ServicesContext } from "./context";
 import type { Services } from "./context";
 import { TotalPerHour, WhereCellsRun } from "./indicators";
+import { restoreMissedOutput } from "./missed-output";
 import { announceNews } from "./news";
 import { Notebooks } from "./notebooks";
 import { Sidebar } from "./panel/sidebar";
@@ -27,10 +28,11 @@ function activate(
   restorer: ILayoutRestorer | null,
 ): void {
   const store = connect(app.serviceManager.serverSettings);
+  const actions = new Actions(app, store);
   const services: Services = {
     store,
-    notebooks: new Notebooks(app, tracker, store),
-    actions: new Actions(app, store),
+    notebooks: new Notebooks(app, tracker, store, actions),
+    actions,
     show: (tab) => sidebar.reveal(tab, app.shell),
     attachTo: (place) => void attachTo(place),
   };
@@ -54,8 +56,9 @@ function activate(
   tracker.widgetAdded.connect((_, panel) => {
     const item = widget(<WhereCellsRun panel={panel} />);
     if (!panel.toolbar.insertAfter("cellType", "gpuext", item)) panel.toolbar.addItem("gpuext", item);
+    void restoreMissedOutput(panel, store);
   });
-  announceNews(store, services.actions, () => services.show("Sessions"));
+  announceNews(store, actions, () => services.show("Sessions"));
   void app.restored.then(() => store.start());
 }
 

@@ -1,52 +1,59 @@
-import { lacksMagic } from "@jupyter-gpuext/hub-client";
+import { magicOutcome } from "@jupyter-gpuext/hub-client";
+import type { Outcome, Prompt } from "@jupyter-gpuext/hub-client";
 import { KernelMessage } from "@jupyterlab/services";
 import type { Kernel } from "@jupyterlab/services";
 import { ask } from "./dialogs";
 
 /** A kernel that is attached lists its session under this comm target. */
 const SESSION_TARGET = "gpuext.session";
-const CONFIRM = / \[y\/N\] $/;
-const NOT_INSTALLED =
-  "This notebook's kernel does not know `%gpu`. Install jupyter-gpuext in the kernel's environment, and restart it.";
+
+/** A line of progress. Those of one stage replace each other. */
+export interface Progress {
+  text: string;
+  stage: string;
+}
 
 export interface Watcher {
   started?(): void;
-  progress?(text: string): void;
+  progress?(progress: Progress): void;
 }
 
-export interface Said {
-  text: string;
-  warnings: string[];
+/** What `%gpu` has put into a message's metadata for editors. */
+function forEditors<T>(metadata: object): T | undefined {
+  return (metadata as { gpuext?: T }).gpuext;
 }
 
 /** Runs a `%gpu` line as no cell, so that neither the notebook nor its history changes. */
-export async function runMagic(kernel: Kernel.IKernelConnection, code: string, watcher: Watcher = {}): Promise<Said> {
-  const printed = { stdout: "", stderr: "" };
+export async function runMagic(
+  kernel: Kernel.IKernelConnection,
+  code: string,
+  watcher: Watcher = {},
+): Promise<Outcome> {
+  let stdout = "";
   const future = kernel.requestExecute({ code, store_history: false, allow_stdin: true, stop_on_error: true });
   future.onIOPub = (message) => {
     if (KernelMessage.isStreamMsg(message)) {
-      printed[message.content.name] += message.content.text;
+      const { name, text } = message.content;
+      if (name === "stdout") stdout += text;
+      else if (!stdout) watcher.progress?.({ text, stage: text }); // a notice
     } else if (KernelMessage.isExecuteInputMsg(message)) {
       watcher.started?.();
     } else if (KernelMessage.isDisplayDataMsg(message) || KernelMessage.isUpdateDisplayDataMsg(message)) {
-      const text = message.content.data["text/plain"];
-      if (typeof text === "string") watcher.progress?.(text.replace(/…$/, ""));
+      const progress = forEditors<Progress>(message.content.metadata);
+      if (progress) watcher.progress?.(progress);
     }
   };
   future.onStdin = async (message) => {
     if (!KernelMessage.isInputRequestMsg(message)) return;
     const { prompt, password } = message.content;
-    const kind = password ? "secret" : CONFIRM.test(prompt) ? "confirm" : "text";
-    const value = (await ask({ text: prompt.replace(CONFIRM, ""), kind })) ?? "";
+    const question = forEditors<Omit<Prompt, "id">>(message.metadata);
+    const value = (await ask(question ?? { text: prompt, kind: password ? "secret" : "text" })) ?? "";
     future.sendInputReply({ status: "ok", value }, message.header);
   };
   const { content } = await future.done;
-  if (content.status === "ok") {
-    return { text: printed.stdout.trim(), warnings: printed.stderr.split("\n").filter(Boolean) };
-  }
-  if (content.status !== "error")
-    throw new Error("A cell before it failed, so the kernel did not run this. Try again.");
-  throw new Error(lacksMagic(content.evalue) ? NOT_INSTALLED : content.evalue);
+  if (content.status === "ok") return magicOutcome(stdout);
+  if (content.status === "error") return magicOutcome(stdout, content.evalue);
+  throw new Error("A cell before it failed, so the kernel did not run this. Try again.");
 }
 
 export async function attachedSession(kernel: Kernel.IKernelConnection): Promise<string | null> {

@@ -1,4 +1,4 @@
-import { duration } from "@jupyter-gpuext/hub-client";
+import { newsText } from "@jupyter-gpuext/hub-client";
 import type { HubEvent, HubStore, Session } from "@jupyter-gpuext/hub-client";
 import { Notification } from "@jupyterlab/apputils";
 import type { Actions } from "./actions";
@@ -13,32 +13,27 @@ export function announceNews(store: HubStore, actions: Actions, showSessions: ()
     const show = { label: "Show", callback: showSessions };
     const button = (label: string, act: (session: Session) => unknown) =>
       session ? [{ label, callback: () => void act(session), displayType: "accent" as const }] : [];
-    const named = session && !text.includes(session.name) ? `${session.name}: ${text}` : text;
     switch (kind) {
-      case "sleepy": {
-        const left = session?.sleeps_in_seconds;
-        const short = left ? `${session.name} is idle, and sleeps in ${duration(left)}.` : named;
-        const risks = session?.at_risk.length ? ` At risk: ${session.at_risk.join("; ")}.` : "";
-        return notify(short + risks, "info", button("Keep awake", actions.wake));
-      }
+      case "sleepy":
+        return notify(text, "info", button("Keep awake", actions.wake));
       case "near_limit":
       case "limit_reached":
-        return notify(named, "warning", button("Change limits", actions.limits));
+        return notify(text, "warning", button("Change limits", actions.limits));
       case "release_failed":
       case "stray":
-        return notify(named, "error", [...button("Shut down", actions.down), show]);
+        return notify(text, "error", [...button("Shut down", actions.down), show]);
       default:
-        return notify(named, kind === "finished" ? "info" : "warning", [show]);
+        return notify(text, kind === "finished" ? "info" : "warning", [show]);
     }
   }
 
   store.subscribe((event) => {
     if (event?.type === "state") dismiss(`${event.session} sleepy`);
     if (event?.type !== "news" || !event.news) return;
-    const { news, text, session } = event;
+    const { news, session } = event;
     void store.refresh().then(() => {
       dismiss(`${session} ${news}`);
-      shown.set(`${session} ${news}`, announce(news, text ?? "", store.session(session)));
+      shown.set(`${session} ${news}`, announce(news, newsText(event, store.session(session)), store.session(session)));
     });
   });
 }

@@ -1,17 +1,18 @@
-import { agreesToPlan, asksResumeOrFresh, magicLine, warningsAmong } from "@jupyter-gpuext/hub-client";
-import type { HubStore, Session } from "@jupyter-gpuext/hub-client";
+import { Declined, flagWord, followingHints, magicLine, priceConsent } from "@jupyter-gpuext/hub-client";
+import type { HubStore, Outcome, Session } from "@jupyter-gpuext/hub-client";
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Notification } from "@jupyterlab/apputils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import type { Kernel } from "@jupyterlab/services";
-import { choose, confirm, showError } from "./dialogs";
+import type { Actions } from "./actions";
+import { confirm, showError } from "./dialogs";
 import { attachedSession, runMagic } from "./kernel";
-import type { Said } from "./kernel";
+import type { Progress } from "./kernel";
 import { notify } from "./notify";
 
 export interface Attaching {
   notebook: string;
-  stages: { text: string; sinceMs: number }[];
+  stages: (Progress & { sinceMs: number })[];
   /** Absent while the kernel is busy with something else, which an interrupt would hit. */
   cancel?: () => void;
 }
@@ -33,6 +34,7 @@ export class Notebooks {
     private readonly app: JupyterFrontEnd,
     private readonly tracker: INotebookTracker,
     private readonly store: HubStore,
+    private readonly actions: Actions,
   ) {
     tracker.currentChanged.connect((_, current) => this.set({ current }));
     tracker.widgetAdded.connect((_, panel) => {
@@ -70,31 +72,30 @@ export class Notebooks {
     try {
       const panel = this.tracker.currentWidget ?? (await this.create());
       this.set({ attaching: { notebook: panel.title.label, stages: [] } });
-      this.stage("Waiting for the notebook's kernel");
+      this.stage({ text: "Waiting for the notebook's kernel", stage: "kernel" });
       const kernel = await kernelOf(panel);
       const cancel = () => {
         isCancelled = true;
         void kernel.interrupt();
       };
-      const run = (stage: string, ...flags: string[]) =>
-        runMagic(kernel, magicLine("attach", ...words, ...flags), {
-          started: () => this.stage(stage, cancel),
-          progress: (text) => this.stage(text, cancel),
+      const run = async (stage: string, flags: string[]) => {
+        if (isCancelled) throw new Declined();
+        return runMagic(kernel, magicLine("attach", ...words, ...flags.map(flagWord)), {
+          started: () => this.stage({ text: stage, stage }, cancel),
+          progress: (progress) => this.stage(progress, cancel),
         }).finally(() => this.stage(null));
-      const plan = async () => {
-        const { text, warnings } = await run("Checking the price", "--dry-run");
-        return [text, ...warnings].join("\n");
       };
-      const agrees = async (text: string) =>
-        !isCancelled && confirm(`Rent a GPU for ${panel.title.label}?`, text, "Rent");
-      if ((rents && !(await agreesToPlan(plan, agrees))) || isCancelled) return false;
-      const said = await run("Starting").catch(async (error: Error) => {
-        if (!asksResumeOrFresh(error)) throw error;
-        const choice = await choose("This notebook has a session", error.message, ["Start fresh", "Resume"]);
-        return choice ? run("Starting", choice === "Resume" ? "--resume" : "--fresh") : null;
-      });
-      if (said) tell(said);
-      return said !== null;
+      const checkPrice = priceConsent(
+        () => run("Checking the price", ["dry_run"]),
+        async ({ message, warnings = [] }) =>
+          !isCancelled && confirm(`Rent a GPU for ${panel.title.label}?`, [message, ...warnings].join("\n"), "Rent"),
+      );
+      const attempt = async (flags: string[]) => {
+        if (rents) await checkPrice();
+        return run("Starting", flags);
+      };
+      tell(await followingHints(attempt, this.actions.hintHandlers("Could not attach", this.sessionOf(panel))));
+      return true;
     } catch (error) {
       if (!isCancelled) void showError("Could not attach", error);
       return false;
@@ -107,7 +108,9 @@ export class Notebooks {
   async detach(panel: NotebookPanel): Promise<void> {
     const busy = Notification.emit("Bringing the work home", "in-progress", { autoClose: false });
     try {
-      tell(await runMagic(await kernelOf(panel), magicLine("detach")));
+      const kernel = await kernelOf(panel);
+      const handlers = this.actions.hintHandlers("Could not detach", this.sessionOf(panel));
+      tell(await followingHints(() => runMagic(kernel, magicLine("detach")), handlers));
       this.forget(panel);
     } catch (error) {
       void showError("Could not detach", error);
@@ -117,12 +120,12 @@ export class Notebooks {
   }
 
   /** A stage that only counts on, such as an upload, stays one line. */
-  private stage(text: string | null, cancel?: () => void): void {
+  private stage(progress: Progress | null, cancel?: () => void): void {
     if (!this.state.attaching) return;
     const stages = [...this.state.attaching.stages];
     const last = stages.at(-1);
-    if (text && last?.text.split(":")[0] === text.split(":")[0]) stages.splice(-1, 1, { text, sinceMs: last!.sinceMs });
-    else if (text) stages.push({ text, sinceMs: Date.now() });
+    if (last && last.stage === progress?.stage) stages.splice(-1, 1, { ...last, ...progress });
+    else if (progress) stages.push({ ...progress, sinceMs: Date.now() });
     this.set({ attaching: { ...this.state.attaching, stages, cancel } });
   }
 
@@ -160,8 +163,7 @@ async function kernelOf(panel: NotebookPanel): Promise<Kernel.IKernelConnection>
   return kernel;
 }
 
-function tell({ text, warnings }: Said): void {
-  const notes = [...warningsAmong(warnings), ...text.split("\n").slice(2)];
-  for (const note of notes) notify(note, "warning");
-  notify(text.split("\n")[0] ?? "", "success");
+function tell({ message, summary, notes = [], warnings = [] }: Outcome): void {
+  for (const note of [...warnings, ...notes]) notify(note, "warning");
+  notify(summary || message, "success");
 }

@@ -1,12 +1,9 @@
 import pytest
 
-from tests.clouds import Stock
-from tests.providers.conftest import clouds, renter, stranger
+from tests.support.clouds import Stock
 from tests.support.kernel import ROOT
 
 from .lab import CHROMIUM, Tab, chromium
-
-__all__ = ["clouds", "renter", "stranger"]
 
 MARKUP = "<img src=x onerror=document.title=1><b>bold</b>"
 

@@ -22,6 +22,7 @@ _QUIET_BROWSER = [
 ]
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 expect.set_options(timeout=1000 * PATIENCE_S)

@@ -7,9 +7,9 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.cli.test_run import write_notebook
-from tests.clouds import Clouds
-from tests.clouds.__main__ import fill
 from tests.conftest import new_laptop
+from tests.support.clouds import Clouds
+from tests.support.clouds.__main__ import fill
 from tests.support.kernel import ROOT
 
 from . import code_server

@@ -10,7 +10,7 @@ from tornado.ioloop import IOLoop
 from tornado.websocket import websocket_connect
 
 from jupyter_gpuext.client import running_hub
-from jupyter_gpuext.hub.routes import ROUTES
+from jupyter_gpuext.hub.api.via_routes import ROUTES
 from tests.support import web
 from tests.support.waiting import until
 
@@ -117,6 +117,7 @@ def test_the_whole_trip_from_no_key_to_down(stocked, stranger, open_tab):
     assert not [token for token in tokens if token in page.content()]
 
 
+@pytest.mark.slow
 def test_a_launcher_card_a_local_box_and_its_terminal(laptop, open_tab):
     tab = open_tab(Server(laptop), "lab")
     tab.page.locator(".jp-LauncherCard", has_text="GPU notebook").click()
@@ -129,6 +130,30 @@ def test_a_launcher_card_a_local_box_and_its_terminal(laptop, open_tab):
     tab.page.keyboard.type("echo $GPUEXT_BOX > from-terminal.txt\n")
     made = laptop.folder / "from-terminal.txt"
     until(lambda: made.exists() and made.read_text().strip() == laptop.session().box_id)
+
+
+def test_an_errors_next_step_is_a_button(laptop, open_tab, tmp_path):
+    (laptop.folder / "gpuext.toml").write_text("setup = 'true'\n")
+    tab = open_tab(Server(laptop), "lab")
+    tab.page.locator(".jp-LauncherCard", has_text="GPU notebook").click()
+    tab.sidebar.get_by_role("tab", name="Sessions").click()
+    press(tab.sidebar, "Try it on this machine")
+    tab.agree("No")
+    expect(tab.dialog).to_contain_text("Could not attach")
+    expect(tab.dialog).not_to_contain_text("--yes")
+    tab.agree("Ask again")
+    tab.agree("Yes")
+    expect(tab.where).to_have_text("Local box · free")
+
+    laptop.cli("set", "--max-time", "1s")
+    laptop.reaches("asleep")
+    tab.command("Wake the GPU Session")
+    expect(tab.dialog).to_contain_text("The session has used its --max-time")
+    tab.page.screenshot(path=tmp_path / "button.png")
+    tab.agree("Change limits")
+    tab.dialog.get_by_label("Longest time on boxes").fill("off")
+    tab.agree("Set")
+    laptop.reaches("ready")
 
 
 def test_every_route_refuses_a_request_without_authentication(laptop):

@@ -8,7 +8,8 @@ from playwright.sync_api import expect
 
 from jupyter_gpuext.client import running_hub
 from tests.cli.test_run import write_notebook
-from tests.support.waiting import until
+from tests.hub.cells.test_run_all import until_on_box
+from tests.support.waiting import gate, mark, until
 
 from . import code_server
 from .code_server import Window
@@ -22,22 +23,25 @@ SCRIPT = "import os\nprint('script on', os.environ['GPUEXT_BOX'])\nopen('made.tx
 
 
 @pytest.mark.timeout(600)
-def test_the_whole_trip(stocked, renter, browser, tmp_path):
+def test_the_whole_trip(stocked, renter, browser, tmp_path, signals):
     if not code_server.PROGRAM.exists() or not code_server.VSIX.exists():
         pytest.skip("`scripts/setup dev` builds the .vsix, and installs code-server if there is a micromamba")
     vast = stocked["vast"]
-    write_notebook(renter.folder / "trip.ipynb", *CELLS)
+    train = f"print('began', flush=True)\n{gate(signals / 'go')}print('trained')"
+    write_notebook(renter.folder / "trip.ipynb", CELLS[0], train, mark(signals / "loops") + CELLS[1], "'never'")
+    (signals / "go").touch()
     (renter.folder / "my job.py").write_text(SCRIPT)
     window = Window(browser, code_server.start(renter))
+    window.page.set_viewport_size({"width": 1280, "height": 1400})  # only cells in view show their output
     try:
-        trip(window, renter, vast)
+        trip(window, renter, vast, signals)
     finally:
         window.page.screenshot(path=tmp_path / "last.png")
         window.page.close()
     assert stocked.leftovers() == []
 
 
-def trip(window, laptop, vast):
+def trip(window, laptop, vast, signals):
     window.open("trip.ipynb")
     window.page.locator(".code-cell-row").first.wait_for()
     assert not running_hub(laptop.home)
@@ -57,11 +61,11 @@ def trip(window, laptop, vast):
     window.page.locator(".notebook-toolbar-container").get_by_text("Interrupt").click()
     expect(window.output()).to_contain_text("KeyboardInterrupt")
     window.command("File: Save")
-    until(lambda: (saved := laptop.folder / "trip.ipynb").read_text().count("output_type") == 4 and saved)
+    until(lambda: (saved := laptop.folder / "trip.ipynb").read_text().count("output_type") == 5 and saved)
     first = nbformat.read(laptop.folder / "trip.ipynb", 4).cells[0]
     assert (first.execution_count, first.outputs[1].data["text/html"]) == (1, "<b>rich</b>")
 
-    window.page.reload()
+    night(window, laptop, vast, signals)
     expect(window.status).to_contain_text("A100")
     window.open("my job.py")
     window.command("GPU: Run File on GPU")
@@ -85,3 +89,41 @@ def trip(window, laptop, vast):
     window.agree("Shut down trip?", "Shut Down")
     expect(window.status).to_be_hidden()
     assert laptop.json("status") == []
+
+
+def night(window, laptop, vast, signals):
+    """A second Run All goes on with the window closed and the hub killed."""
+    page, path = window.page, laptop.folder / "trip.ipynb"
+    (signals / "go").unlink()
+    window.command("Notebook: Run All")
+    window.type("Name?", "Grace")
+    expect(window.output()).not_to_contain_text("trained")
+    expect(window.output()).to_contain_text("began")
+    runs = laptop.client.output("trip").runs[-4:]
+    assert [run.cell_id for run in runs] == [cell.id for cell in nbformat.read(path, 4).cells]
+    until_on_box(next(vast.live()[0].home.glob(".gpuext/*/state")), runs[-1])
+    window.command("File: Save")
+    until(lambda: "Grace" in path.read_text())
+    expect(page.locator(".tab.dirty")).to_have_count(0)
+    address = page.url
+    page.goto("about:blank")
+    laptop.kill_hub()
+    (signals / "go").touch()
+    until(lambda: (signals / "loops").read_text() == "xx")
+
+    page.goto(address)
+    window.view.wait_for()
+    window.open("trip.ipynb")
+    expect(window.output()).to_contain_text("trained")
+    expect(window.output()).not_to_contain_text("KeyboardInterrupt")
+    page.screenshot(path=laptop.root / "morning.png")
+    page.locator(".notebook-toolbar-container:visible").get_by_text("Interrupt").click()
+    expect(page.locator(".notifications-toasts")).to_contain_text("1 queued cell never ran: 'never'")
+    expect(window.output()).to_contain_text("KeyboardInterrupt")
+    window.command("File: Save")
+    until(lambda: '"execution_count": 6' in path.read_text())
+    cells = nbformat.read(path, 4).cells
+    assert [cell.execution_count for cell in cells] == [4, 5, 6, None]
+    printed = ["".join(output.get("text", "") for output in cell.outputs) for cell in cells[1:]]
+    assert printed == ["began\ntrained\n", "looping\n", ""]
+    until(lambda: all(run.is_settled for run in laptop.client.output("trip").runs))

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.clouds import Stock
+from tests.support.clouds import Stock
 from tests.support.waiting import gate, until
 
 from .conftest import MARKUP
@@ -14,10 +14,10 @@ from .test_sidebar import WHERE
 
 
 @pytest.mark.timeout(600)
-def test_the_whole_trip(stocked, renter, open_tab, tmp_path):
+def test_the_whole_trip(stocked, renter, open_tab, signals):
     vast, server = stocked["vast"], Server(renter)
     vast.stock(Stock("L4", "0.10", boot="never"))
-    server.write("trip.ipynb", "x = 1", "%gpu", WHERE, "x = 2; later = 3", gate(tmp_path / "go"))
+    server.write("trip.ipynb", "x = 1", "%gpu", WHERE, "x = 2; later = 3", gate(signals / "go"))
     tab = open_tab(server, "notebooks/trip.ipynb")
     widget, rows = tab.widget, tab.widget.locator(".gpuext-w-row:visible")
     tab.until_kernel_is_idle()
@@ -53,7 +53,13 @@ def test_the_whole_trip(stocked, renter, open_tab, tmp_path):
     expect(widget).to_contain_text("trip · busy")
     vast.live()[0].box.report(utilization=87, memory_used=20_000)
     expect(widget).to_contain_text("87%")
-    (tmp_path / "go").touch()
+    press(widget, "Sleep")
+    press(widget, "No")
+    expect(widget.get_by_role("alert")).to_have_text("A cell is running.")
+    press(widget, "Ask again")
+    expect(widget).to_contain_text("Interrupt it and")
+    press(widget, "No")
+    (signals / "go").touch()
     expect(widget).to_contain_text("Sleepsin 1")
 
     tab.run(3)

@@ -1,6 +1,6 @@
 import pytest
 
-from jupyter_gpuext.checkpoint.store import Store
+from jupyter_gpuext.checkpoint.storage.store import Store
 
 
 @pytest.fixture

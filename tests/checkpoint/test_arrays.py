@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 from jupyter_gpuext.checkpoint import mapped_files
 
-from .trip import cell, check_survives, checkpoint, loaded_from, revive
+from .round_trip import cell, check_survives, checkpoint, loaded_from, revive
 
 SURVIVES = {
     "a view before its base": ("pair = (lambda a: [a[:2], a])(np.zeros(10**6))", "assert pair[0].base is pair[1]"),
@@ -116,6 +116,25 @@ def test_a_change_to_a_mapped_file_is_caught(store, tmp_path):
     (tmp_path / "a.bin").unlink()
     assert revive(manifest, store)[0]["b"][0, 0] == 9
     assert revive(checkpoint(namespace, store), store)[0]["b"][0, 0] == 9
+
+
+def test_what_only_names_a_file_outside_the_folder_is_named_where_that_is_missing(store, tmp_path):
+    for name in ("images", "labels", "vocabulary", "stays"):
+        (tmp_path / name).touch()
+    made = """
+        class Dataset: pass
+        class Tokenizer: __module__ = 'transformers.tokenization'
+        dataset, tokenizer = Dataset(), Tokenizer()
+        dataset.root, tokenizer.options = f'{top}/images', {'file': f'{top}/vocabulary'}
+        options, kept, route = {'labels': top / 'labels'}, [top / 'stays'], '/no/file'
+    """
+    manifest = checkpoint(cell(made, top=tmp_path), store)
+    for name in ("images", "labels", "vocabulary"):
+        (tmp_path / name).unlink()
+    revived, loaded = loaded_from(manifest, store)
+    gone = f"dataset ({tmp_path}/images), options ({tmp_path}/labels)"
+    assert loaded.notices == [f"These name a file that is not on this machine: {gone}."]
+    assert not loaded.failed and revived["dataset"].root == f"{tmp_path}/images"
 
 
 def test_a_file_over_the_limit_is_doubtful_and_then_named(store, tmp_path, monkeypatch):

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jupyter_gpuext.checkpoint import store as store_module
-from jupyter_gpuext.checkpoint.errors import Abandoned
-from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES
-from jupyter_gpuext.checkpoint.store import Store
+from jupyter_gpuext.checkpoint.storage import store as store_module
+from jupyter_gpuext.checkpoint.storage.errors import Abandoned
+from jupyter_gpuext.checkpoint.storage.manifest import CHUNK_BYTES
+from jupyter_gpuext.checkpoint.storage.store import Store
 
-from .trip import checkpoint, revive
+from .round_trip import checkpoint, revive
 
 
 def noise(chunks):

@@ -5,7 +5,7 @@ import pytest
 from jupyter_gpuext.checkpoint.bytecode import PYTHON
 from tests.support.kernel import OLD_PYTHON, ROOT
 
-from .trip import revive
+from .round_trip import revive
 
 CELL = """
 import contextlib, dataclasses
@@ -28,8 +28,8 @@ class Generated:
 SAVE = """
 import sys
 from pathlib import Path
-from jupyter_gpuext.checkpoint.store import Store
-from tests.checkpoint.trip import cell, checkpoint
+from jupyter_gpuext.checkpoint.storage.store import Store
+from tests.checkpoint.round_trip import cell, checkpoint
 store = Store(Path(sys.argv[1]))
 store.commit(checkpoint(cell(sys.argv[2]), store))
 """

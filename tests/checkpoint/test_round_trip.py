@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jupyter_gpuext.checkpoint import store as store_module
-from jupyter_gpuext.checkpoint.errors import Abandoned, StoreFailed
-from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES, Manifest
+from jupyter_gpuext.checkpoint.storage import store as store_module
+from jupyter_gpuext.checkpoint.storage.errors import Abandoned, StoreFailed
+from jupyter_gpuext.checkpoint.storage.manifest import CHUNK_BYTES, Manifest
 from jupyter_gpuext.model.errors import Damaged
 
-from .trip import cell, checkpoint, revive
+from .round_trip import cell, checkpoint, revive
 
 SURVIVES = {
     "shared references": ("a = [1]; b = {'a': a}; c = [b]; d = a", "c[0]['a'] is a is d"),
@@ -253,3 +253,9 @@ def test_a_setting_that_cannot_be_kept_costs_no_checkpoint(store, tmp_path, code
     namespace["log"].handlers.clear()
     assert not any(b"hunter2" in store.get(digest) for digest in manifest.chunks)
     assert revive(manifest, store)[0]["x"] == 1
+
+
+def test_a_manifest_keeps_text_that_is_not_unicode():
+    odd = "caf\udce9"
+    manifest = Manifest("3.11", [], {odd: odd}, environ={odd: odd, "UNSET": None, "EMPTY": ""})
+    assert Manifest.decode(manifest.encode()) == manifest

@@ -71,6 +71,7 @@ def test_a_question_from_a_cells_shell_line_fails_and_does_not_hang(laptop):
     assert "Run this command in a terminal" in said and "No key was given" in said
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_sentence_and_starts_nothing(laptop):
     (laptop.folder / "train.ipynb").write_text("not JSON")
     (laptop.folder / "ok.py").touch()
@@ -97,21 +98,22 @@ def test_bad_input_gets_one_sentence_and_starts_nothing(laptop):
     assert laptop.json("status") == [] and not laptop.boxes()
 
 
-def test_ssh_failures_get_one_sentence_and_leave_nothing(laptop, sshd, tmp_path):
+@pytest.mark.slow
+def test_ssh_failures_get_one_sentence_and_leave_nothing(laptop, host, tmp_path):
     def attach(*flags, **options):
-        return "attach", "ssh://box", "--env", sys.executable, "--ssh-config", sshd.config_file(**options), *flags
+        return "attach", "ssh://box", "--env", sys.executable, "--ssh-config", host.config_file(**options), *flags
 
     other = keygen(tmp_path / "other")
     assert "refused your login" in laptop.refused(*attach(IdentityFile=other))
     known = tmp_path / "known"
-    known.write_text(f"[127.0.0.1]:{sshd.port} {(tmp_path / 'other.pub').read_text()}")
+    known.write_text(f"[127.0.0.1]:{host.port} {(tmp_path / 'other.pub').read_text()}")
     assert "has changed" in laptop.refused(*attach("--yes", UserKnownHostsFile=known))
     known.unlink()
     assert "--yes" in laptop.refused(*attach(UserKnownHostsFile=known))
     assert "--remote-dir" in laptop.refused(*attach("--remote-dir", "/dev/null/x"))
-    assert laptop.json("status") == [] and not sshd.folders()
+    assert laptop.json("status") == [] and not host.folders()
     laptop.cli(*attach("--yes", UserKnownHostsFile=known))
-    assert len(sshd.folders()) == 1
+    assert len(host.folders()) == 1
 
 
 def test_a_sessions_life_from_the_terminal(laptop):
@@ -144,6 +146,7 @@ def test_a_sessions_life_from_the_terminal(laptop):
     assert states[:5] == ["starting", "ready", "releasing", "asleep", "starting"] and "ended" in states
 
 
+@pytest.mark.slow
 def test_a_file_that_the_box_deleted_comes_back_from_the_trash(laptop):
     (laptop.folder / "data.csv").write_text("precious")
     kernel = laptop.attached()
@@ -164,6 +167,7 @@ def test_doctor(laptop):
     assert "Did you mean idle?" in laptop.cli("doctor", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_failed_attach_leaves_the_session_its_secrets(laptop):
     laptop.cli("attach", "local", "--secret", "TOKEN", TOKEN="the first value")
     laptop.cli("sleep")

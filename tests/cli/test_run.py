@@ -18,8 +18,8 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from jupyter_gpuext.environment.uv import download_uv
+from tests.support.host import Host
 from tests.support.kernel import OLD_PYTHON, ROOT
-from tests.support.sshd import Sshd
 from tests.support.waiting import gate, mark, until
 
 
@@ -55,13 +55,14 @@ def first_picture(folder):
     return next(base64.b64decode(out.data["image/png"]) for out in outputs if "image/png" in out.get("data", {}))
 
 
+@pytest.mark.slow
 @pytest.mark.index
-def test_quickstart_over_openssh_with_no_packages_there(laptop, sshd):
-    (sshd.home / ".bashrc").write_text("echo Welcome to the cluster; echo 'Mind the quota' >&2; printf no-newline\n")
-    text = run_quickstart(laptop, "--gpu", "ssh://box", "--ssh-config", sshd.config_file())
+def test_quickstart_over_openssh_with_no_packages_there(laptop, host):
+    (host.home / ".bashrc").write_text("echo Welcome to the cluster; echo 'Mind the quota' >&2; printf no-newline\n")
+    text = run_quickstart(laptop, "--gpu", "ssh://box", "--ssh-config", host.config_file())
     assert "Running on ssh-" in text and "Installing matplotlib, numpy" in laptop.cli("logs").stdout
     assert f"Matplotlib version{metadata.version('matplotlib')}".encode() in first_picture(laptop.folder)
-    assert not sshd.folders()
+    assert not host.folders()
 
 
 def portable_python(folder):
@@ -88,18 +89,20 @@ def portable_python(folder):
     return {"UV_PYTHON_DOWNLOADS": "automatic", "UV_PYTHON_DOWNLOADS_JSON_URL": folder / "downloads.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.index
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in for uv's download is a Linux build")
-def test_a_host_with_sh_and_no_python(laptop, tmp_path):
+def test_a_host_with_sh_and_no_python(namespaces, laptop, tmp_path):
     tools = tmp_path / "tools"
     tools.mkdir()
     for name in ("sh", "cat", "chmod", "mkdir", "mv", "rm", "uname"):
         (tools / name).symlink_to(shutil.which(name))
     (laptop.folder / "where.py").write_text("import sys, tqdm\nprint(sys.base_prefix, tqdm.__version__)\n")
-    with contextlib.closing(Sshd(tmp_path / "bare", PATH=tools, **portable_python(tmp_path / "mirror"))) as host:
+    environ = {"PATH": tools, **portable_python(tmp_path / "mirror")}
+    with contextlib.closing(Host(tmp_path / "bare", read_only=[tools, tmp_path / "mirror"], **environ)) as host:
         flags = ["--gpu", "ssh://box", "--ssh-config", host.config_file(), "--remote-dir", "my scratch/it's"]
         prefix, version = laptop.cli("run", "where.py", *flags).stdout.splitlines()[1].split()
-    assert prefix.startswith(str(host.home)) and version == metadata.version("tqdm")
+    assert prefix.startswith("/root/.local/share/uv/") and version == metadata.version("tqdm")
     assert [path.name for path in (host.home / "my scratch/it's").iterdir()] == ["tools"]
 
 
@@ -109,6 +112,7 @@ def test_uv_for_another_platform_comes_from_the_laptops_index():
     assert program[:4] == b"\x7fELF" and int.from_bytes(program[18:20], "little") == 183
 
 
+@pytest.mark.slow
 def test_code_from_another_python_is_compiled_anew_or_named(laptop):
     other = OLD_PYTHON.exists() and subprocess.check_output([OLD_PYTHON, "-V"], text=True).split()[1]
     if not other or other.split(".")[:2] == [str(n) for n in sys.version_info[:2]]:
@@ -120,6 +124,7 @@ def test_code_from_another_python_is_compiled_anew_or_named(laptop):
     assert kernel.value("f(), both[1] is data, 'sourceless' in dir()") == (1, True, False)
 
 
+@pytest.mark.slow
 def test_a_failing_cell_stops_the_run_and_loses_nothing(laptop):
     write_notebook(
         laptop.folder / "n.ipynb", "%gpu attach local", "open('kept', 'w').write('x')\n1 / 0", "open('never', 'w')"
@@ -131,6 +136,7 @@ def test_a_failing_cell_stops_the_run_and_loses_nothing(laptop):
     assert sorted(path.name for path in laptop.folder.iterdir()) == ["kept", "n.ipynb"] and not laptop.boxes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3)", 1)])
 def test_a_script_starts_and_ends_as_under_python(laptop, ending, status):
     (laptop.folder / "data.txt").write_text("above")
@@ -147,6 +153,7 @@ def test_a_script_starts_and_ends_as_under_python(laptop, ending, status):
     assert (laptop.folder / "src/a.txt").read_text() == "buffered" and (laptop.folder / "src/b.txt").exists()
 
 
+@pytest.mark.slow
 def test_cells_above_the_notebooks_own_attach_run_on_the_laptop(laptop):
     (laptop.folder / "notes").mkdir()
     (laptop.folder / ".env").write_text("only here")
@@ -158,6 +165,7 @@ def test_cells_above_the_notebooks_own_attach_run_on_the_laptop(laptop):
     assert "only here above False" in laptop.cli("run", "notes/n.ipynb").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_releases_its_box(laptop, tmp_path, number):
     write_notebook(
@@ -171,6 +179,7 @@ def test_an_interrupted_run_releases_its_box(laptop, tmp_path, number):
     assert (laptop.folder / "kept").exists() and (laptop.folder / "n.out.ipynb").exists() and not laptop.boxes()
 
 
+@pytest.mark.slow
 def test_two_runs_of_one_file_at_once(laptop, tmp_path):
     (laptop.folder / "job.py").write_text(mark(tmp_path / "in") + gate(tmp_path / "go"))
     runs = [laptop.spawn("run", "job.py", "--gpu", "local") for _ in range(2)]

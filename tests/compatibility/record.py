@@ -4,24 +4,24 @@ Run it under `.venv-ml` once for each release. The samples of a release that is 
 """
 
 import contextlib
-import shutil
 import sqlite3
+import sys
 import tempfile
 from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
 from jupyter_gpuext import __version__
-from jupyter_gpuext.checkpoint.store import Store
-from jupyter_gpuext.hub.ledger import Ledger
-from jupyter_gpuext.hub.records import BoxRecord, SessionRecord, Setup
-from jupyter_gpuext.hub.vault import describe
+from jupyter_gpuext.checkpoint.storage.store import Store
+from jupyter_gpuext.hub.checkpoints.saved import describe
+from jupyter_gpuext.hub.state.ledger import Ledger
+from jupyter_gpuext.hub.state.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.capabilities import Capabilities
 from jupyter_gpuext.model.gpus import identify
 from jupyter_gpuext.model.offers import Offer
 from jupyter_gpuext.model.states import BoxState
-from tests.checkpoint.trip import cell, checkpoint
+from tests.checkpoint.round_trip import cell, checkpoint
 from tests.support.pair import Pair, write
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -116,7 +116,8 @@ def record_sync(scratch, target):
 
 def main():
     folder = SAMPLES / __version__
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        sys.exit(f"{folder} holds the samples of {__version__} already. Raise the version to record a new release.")
     folder.mkdir(parents=True)
     manifest = record_checkpoint(VARIABLES, folder / "checkpoint")
     record_checkpoint(TENSORS, folder / "tensors")

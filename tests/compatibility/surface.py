@@ -1,19 +1,30 @@
-"""The public surface as one fact to a line. `scripts/generate` adds the new ones to `surface.txt`."""
+"""What the manual shows, as one fact to a line. `scripts/generate` adds the new ones to `surface.txt`."""
 
 import argparse
 import inspect
 import json
+import re
 from pathlib import Path
 
 import jupyter_gpuext
 from jupyter_gpuext import settings
-from jupyter_gpuext.agent.resuming.library import LibraryCheckpoints
 from jupyter_gpuext.cli import grammar
-from jupyter_gpuext.hub.openapi import document
+from jupyter_gpuext.hub.api.openapi import document
 from jupyter_gpuext.model import errors
+from jupyter_gpuext.resumable.library import LibraryCheckpoints
 from tests.support.kernel import ROOT
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+#: The schemas of what each verb prints with `--json`.
+PRINTED = {
+    "status": ["SessionInfo"],
+    "offers": ["OfferInfo"],
+    "checkpoints": ["CheckpointInfo"],
+    "cost": ["CostReport"],
+    "clean": ["Outcome", "Holding"],
+    "logs": ["LogLine"],
+    "the others": ["Outcome"],
+}
 
 
 def python_api():
@@ -33,7 +44,8 @@ def installed_names():
     yield from (f"{group} {name}" for group, names in project["entry-points"].items() for name in names)
     config = json.loads((ROOT / "etc/ipython/ipython_kernel_config.json").read_text())
     yield from (f"magic {name}" for name in config["MagicsManager"]["lazy_magics"])
-    yield from (f"exit status {kind.__name__} {kind.exit_status}" for kind in (errors.GpuextError, errors.UsageError))
+    yield f"exit status {errors.GpuextError.exit_status} for a failure"
+    yield f"exit status {errors.UsageError.exit_status} for bad usage"
 
 
 def commands():
@@ -44,46 +56,39 @@ def commands():
             yield from (f"{program} {verb} word {n} nargs={action.nargs}" for n, action in enumerate(places))
             for action in parser._actions:
                 takes = "" if action.nargs == 0 else " VALUE"
-                if not isinstance(action, argparse._HelpAction):
+                if action.dest != "help" and action.help != argparse.SUPPRESS:
                     yield from (f"{program} {verb} {flag}{takes}" for flag in action.option_strings)
     yield from (f"setting {name} = {one.default_text}".strip() for name, one in settings.SETTINGS.items())
 
 
-def types_of(schema):
+def types_of(schema, schemas):
     """One line for each thing that a value may be, so that a further one is an addition."""
+    if "$ref" in schema:
+        return types_of(schemas[schema["$ref"].rpartition("/")[2]], schemas)
     if alternatives := schema.get("anyOf") or schema.get("oneOf"):
-        return [kind for one in alternatives for kind in types_of(one)]
+        return [kind for one in alternatives for kind in types_of(one, schemas)]
     if "enum" in schema:
         return [repr(value) for value in schema["enum"]]
     for key, word in (("items", "list"), ("additionalProperties", "map")):
         if isinstance(schema.get(key), dict):
-            return [f"{word} of {kind}" for kind in types_of(schema[key])]
-    return [schema["$ref"].rpartition("/")[2] if "$ref" in schema else schema.get("type", "any")]
+            return [f"{word} of {kind}" for kind in types_of(schema[key], schemas)]
+    return [schema.get("type", "any")]
 
 
-def routes():
-    spec, requests = document(), set()
-    for path, methods in spec["paths"].items():
-        for method, operation in methods.items():
-            route = f"{method.upper()} {path}"
-            yield route
-            yield from (f"{route} ?{one['name']}" for one in operation["parameters"] if one["in"] == "query")
-            for body in operation.get("requestBody", {}).get("content", {}).values():
-                requests.update(types_of(body["schema"]))
-                yield f"{route} takes {types_of(body['schema'])[0]}"
-            for media, body in operation["responses"].get("200", {}).get("content", {}).items():
-                yield from (f"{route} gives {media} {kind}" for kind in types_of(body["schema"]))
-    for name, schema in spec["components"]["schemas"].items():
-        if name in requests:  # one more would break every client
-            yield f"{name} requires [{', '.join(sorted(schema.get('required', [])))}]"
-        if "enum" in schema:
-            yield from (f"{name} may be {kind}" for kind in types_of(schema))
-        for field, value in schema.get("properties", {}).items():
-            yield from (f"{name}.{field} may be {kind}" for kind in types_of(value))
+def json_fields():
+    """Those that the table of `--json` in the manual names."""
+    schemas = document()["components"]["schemas"]
+    table = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8").partition("## JSON")[2]
+    for verb, kinds in PRINTED.items():
+        row = next(line for line in table.splitlines() if line.replace("`", "").startswith(f"| {verb} |"))
+        for kind, fields in zip(kinds, re.findall(r"\{(.*?)\}", row), strict=True):
+            for field in re.findall(r"\w+", fields):
+                value = schemas[kind]["properties"][field]
+                yield from (f"json of {verb}: {field} may be {one}" for one in types_of(value, schemas))
 
 
 def facts():
-    return {*python_api(), *installed_names(), *commands(), *routes()}
+    return {*python_api(), *installed_names(), *commands(), *json_fields()}
 
 
 def promised():

@@ -11,12 +11,15 @@ import pytest
 
 from jupyter_gpuext import __version__, settings
 from jupyter_gpuext.checkpoint.bytecode import PYTHON
-from jupyter_gpuext.checkpoint.store import Store
-from jupyter_gpuext.hub.ledger import Ledger
+from jupyter_gpuext.checkpoint.storage.store import Store
+from jupyter_gpuext.hub.state.ledger import Ledger
 from jupyter_gpuext.model.states import BoxState, State
-from tests.checkpoint.trip import revive
+from jupyter_gpuext.sync.disk.stamps import digest_of
+from tests.checkpoint.round_trip import revive
+from tests.support.databases import Connection, query
 from tests.support.pair import Pair, files, write
 
+from . import record
 from .record import BEGAN, FILES, SAMPLES
 
 each_release = pytest.mark.parametrize("release", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
@@ -45,7 +48,7 @@ def test_the_ledger(release, tmp_path):
         assert (session.name, session.state, session.setup.settings) == ("train", State.ASLEEP, {"budget": "20"})
         assert (box.state, box.is_rented, box.label) == (BoxState.STOPPED, True, "gpuext-label")
         assert (box.offer.provider, box.offer.gpu.name, list(box.stranded)) == ("vast", "A100", ["model.pt"])
-        assert ledger.books.usage(session.id, 0, BEGAN + 7200) == (7200, Decimal("2.5"))
+        assert ledger.spans.usage(session.id, 0, BEGAN + 7200) == (7200, Decimal("2.5"))
         ((info, is_pinned),) = ledger.checkpoints(session.id)
         assert (info.id, info.safe, info.skipped, is_pinned) == (session.head, True, ["squares"], True)
         ledger.save_box(box, BoxState.DESTROYED)
@@ -79,9 +82,35 @@ def test_the_state_of_the_sync(release, tmp_path):
         assert files(pair.laptop) == files(pair.box) == {"kept.txt": "kept", "edited.txt": "second", "données.txt": "é"}
 
 
+@pytest.mark.parametrize("side", ["laptop", "box"])
+def test_a_database_in_the_first_state_of_the_sync(tmp_path, side):
+    """That knew it by the digest of its bytes. Taken for another, a change on one side would be a conflict."""
+    for name in ("laptop", "box"):
+        (tmp_path / name).mkdir()
+    Connection(tmp_path / "laptop/runs.db", "CREATE TABLE t (n, noise)").close()
+    data = Path(shutil.copy(tmp_path / "laptop/runs.db", tmp_path / "box")).read_bytes()
+    with contextlib.closing(sqlite3.connect(undump(SAMPLES / "0.1.0/agreed.sql", tmp_path / "agreed"))) as state, state:
+        row = b"runs.db", digest_of(data).encode(), len(data)
+        state.execute("INSERT INTO entries VALUES (?, 'file', ?, ?, 0, 0, NULL)", row)
+    with Connection(tmp_path / side / "runs.db") as database:
+        database.add(1)
+    with contextlib.closing(Pair(tmp_path)) as pair:
+        pair.flush()
+        assert query(pair.laptop / "runs.db") == query(pair.box / "runs.db") == [1] and not pair.conflicts
+
+
 @each_release
 def test_the_config(release):
     read = settings.Settings(**settings.read_file(release / "config.toml"))
     assert (read.idle, read.max_price, read.budget, read.monthly_cap) == (1800, Decimal("2.5"), 20, 100)
     assert (read.spot, read.provider, read.secret) == (True, ("vast", "runpod"), ("HF_TOKEN",))
     assert read.data == {"data/raw": "s3://bucket/raw"}
+
+
+def test_recording_refuses_to_overwrite_a_releases_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "SAMPLES", tmp_path)
+    sample = tmp_path / __version__ / "config.toml"
+    write(sample, "as released")
+    with pytest.raises(SystemExit, match="already"):
+        record.main()
+    assert list(sample.parent.iterdir()) == [sample] and sample.read_text() == "as released"

@@ -5,15 +5,15 @@ from pathlib import PurePath
 
 import pytest
 
-from jupyter_gpuext.agent.usage import amd_gpus, nvidia_gpus
+from jupyter_gpuext.agent.host.usage import amd_gpus, nvidia_gpus
 from jupyter_gpuext.environment import laptop
 from jupyter_gpuext.environment.declared import Declared, read_declared
 from jupyter_gpuext.environment.imports import used_by
 from jupyter_gpuext.environment.translate import Platform, oldest_cuda, translate
-from jupyter_gpuext.model.api import ClientContext, Editable
+from jupyter_gpuext.model.api import ClientContext, Editable, GpuUsage
 from jupyter_gpuext.model.data import parse_data
 from jupyter_gpuext.model.errors import UsageError
-from jupyter_gpuext.sync.ignore import IgnoreRules
+from jupyter_gpuext.sync.disk.ignore import IgnoreRules
 
 NVIDIA = Platform("Linux x86_64", "NVIDIA")
 
@@ -92,7 +92,7 @@ def test_a_projects_declarations_are_honoured(tmp_path):
         uv_lock="[[package]]\nname = 'rich'\nversion = '13.0'\nsource = {registry = 'https://pypi.org/simple'}",
         environment_yml="channels: [bioconda]\ndependencies: [python=3.9, ffmpeg=7.0=h1_mac, {pip: [einops]}]",
     )
-    recipe, (warning,) = recipe_of(mac(numpy="2.1", pandas="2.2", torch="2.9.1", tqdm="4"), declared=declared)
+    recipe, (outside, warning) = recipe_of(mac(numpy="2.1", pandas="2.2", torch="2.9.1", tqdm="4"), declared=declared)
     assert recipe.requirements == {
         "numpy": "numpy==2.1",
         "pandas": "pandas==2.0",
@@ -106,7 +106,56 @@ def test_a_projects_declarations_are_honoured(tmp_path):
     assert sorted(recipe.first) == ["clip", "einops", "httpx", "rich"] and recipe.versions["h2"] == "4.1"
     assert (recipe.unnamed, recipe.index_options) == (["-e ./."], ["--extra-index-url https://example.com/simple"])
     assert (recipe.conda_channels, recipe.conda_specs) == (["bioconda"], ["ffmpeg=7.0"])
-    assert "pandas ==2.0 (here 2.2)" in warning
+    assert "pandas ==2.0 (here 2.2)" in warning and "../x: it is outside the folder" in outside
+
+
+def test_uvs_sources_need_no_lock_and_the_nearest_files_count_last(tmp_path):
+    (tmp_path / "libs/one").mkdir(parents=True)
+    (tmp_path / "nb").mkdir()
+    (tmp_path / "libs/one/pyproject.toml").write_text("[project]\nname = 'Member_One'")
+    (tmp_path / "nb/requirements.txt").write_text("rich==14\n-e ../tool\ngit+file:///srv/x@v1#egg=x")
+    (tmp_path / "pyproject.toml").write_text(
+        "[project]\ndependencies = ['rich==13', 'g>=1', 'member-one[gpu]', 'p']\n"
+        "[tool.uv.workspace]\nmembers = ['libs/*']\n[tool.uv.sources]\nmember-one = {workspace = true}\n"
+        "p = {path = 'p'}\ng = {git = 'https://example.com/g', tag = 'v2', subdirectory = 'py'}"
+    )
+    recipe, _ = recipe_of(mac(), declared=read_declared(tmp_path, start="nb"))
+    assert recipe.requirements == {"rich": "rich==14", "g": "g @ git+https://example.com/g@v2#subdirectory=py"}
+    assert recipe.unnamed == ["-e ./libs/one[gpu]", "./p", "-e ./tool", "git+file:///srv/x@v1#egg=x"]
+
+
+def test_poetrys_files(tmp_path):
+    declared = declared_in(
+        tmp_path,
+        pyproject_toml="[tool.poetry.dependencies]\npython = '^3.10'\na = '^1.2'\nb = '^0.2.3'\nc = '~1.2.3'\n"
+        "d = {version = '2.0', extras = ['x']}\ne = '*'\nf = {version = '1', optional = true}\n"
+        "g = {git = 'git@example.com:o/g.git', branch = 'main'}\nh = {path = 'h', develop = true}\n"
+        "i = [{version = '1', platform = 'darwin'}, {version = '>=2, <3', platform = 'linux'}]",
+        poetry_lock="[[package]]\nname = 'e'\nversion = '4.1'\n[[package]]\nname = 'g'\nversion = '1'\n"
+        "source = {type = 'git', url = 'git@example.com:o/g.git', reference = 'main', resolved_reference = 'abc1'}",
+    )
+    recipe, warnings = recipe_of(mac(), declared=declared)
+    assert sorted(recipe.requirements.values()) == [
+        *("a<2,>=1.2", "b<0.3,>=0.2.3", "c<1.3,>=1.2.3", "d[x]==2.0", "e==4.1"),
+        *("g @ git+ssh://git@example.com/o/g.git@abc1", 'i<3,>=2; sys_platform == "linux"'),
+    ]
+    assert recipe.unnamed == ["-e ./h"] and not warnings
+
+
+@pytest.mark.parametrize(("name", "top"), [("pixi_toml", ""), ("pyproject_toml", "tool.pixi.")])
+def test_pixis_files(tmp_path, name, top):
+    tables = {
+        "workspace": "channels = ['conda-forge', {channel = 'bioconda'}]",
+        "dependencies": "python = '3.12.*'\nffmpeg = '>=7, <8'\nsamtools = {channel = 'bioconda'}",
+        "pypi-dependencies": "rich = '==13.0'\nme = {path = '.', editable = true}\nours = {index = 'https://x.example'}",
+        "target.linux-64.dependencies": "gcc = '*'",
+        "target.osx-arm64.dependencies": "clang = '*'",
+    }
+    declared = declared_in(tmp_path, **{name: "".join(f"[{top}{key}]\n{text}\n" for key, text in tables.items())})
+    recipe, warnings = recipe_of(mac(), declared=declared)
+    assert recipe.conda_specs == ["ffmpeg >=7,<8", "bioconda::samtools", "gcc"] and not warnings
+    assert recipe.conda_channels == ["conda-forge", "bioconda"] and list(declared.pinned) == ["ours"]
+    assert recipe.requirements == {"rich": "rich==13.0", "ours": "ours"} and recipe.unnamed == ["-e ./."]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +176,7 @@ def test_a_projects_declarations_are_honoured(tmp_path):
 )
 def test_what_cannot_be_read_is_named_and_costs_nothing_else(tmp_path, name, text, said):
     declared = declared_in(tmp_path, **{name: text})
-    (warning,) = declared.warnings
+    (warning,) = recipe_of(mac(), declared=declared)[1]
     assert said in warning and "hunter2" not in warning
     assert list(declared.requirements) == ["numpy"] * ("numpy" in str(text))
 
@@ -170,10 +219,10 @@ def test_a_bad_data_entry(line):
 
 def test_the_gpu_tools_figures():
     assert nvidia_gpus("97, 1024, 40960\n[N/A], 0, 81920\n") == [
-        {"percent": 97, "memory_used": 2**30, "memory_total": 40 * 2**30},
-        {"percent": None, "memory_used": 0, "memory_total": 80 * 2**30},
+        GpuUsage(97, 2**30, 40 * 2**30),
+        GpuUsage(None, 0, 80 * 2**30),
     ]
     gpu = {"usage": {"gfx_activity": {"value": 5}}, "mem_usage": {"used_vram": {"value": 1024}, "total_vram": "N/A"}}
     for reply in ([gpu], {"gpu_data": [gpu]}):
-        assert amd_gpus(json.dumps(reply)) == [{"percent": 5, "memory_used": 2**30, "memory_total": None}]
+        assert amd_gpus(json.dumps(reply)) == [GpuUsage(5, 2**30, None)]
     assert nvidia_gpus("NVIDIA-SMI has failed") == amd_gpus("") == []

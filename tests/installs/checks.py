@@ -16,12 +16,19 @@ from .ways import call
 
 #: They need only the package, pytest and OpenSSH.
 TESTS = [
-    *("tests/checkpoint", "tests/compatibility", "tests/link", "tests/parsers", "tests/sync/test_barrier.py"),
-    *("tests/notebook/test_cells.py", "tests/notebook/test_habits.py", "tests/providers/test_login.py"),
+    "tests/checkpoint",
+    "tests/compatibility",
+    "tests/link",
+    "tests/protocol",
+    "tests/parsers",
+    "tests/sync/test_barrier.py",
+    "tests/notebook/test_cells.py",
+    "tests/agent/checkpoints/test_library_settings.py",
+    "tests/providers/test_login.py",
 ]
 #: For the libraries of the extras.
 SLOW_TESTS = [
-    "tests/recovery/test_store.py::test_checkpoints_go_through_the_bucket_and_its_key_stays_home",
+    "tests/hub/checkpoints/test_store.py::test_checkpoints_go_through_the_bucket_and_its_key_stays_home",
     "tests/providers/test_contract.py::test_a_box_is_made_reached_listed_and_destroyed[aws]",
 ]
 FOR_TESTS = ["pytest", "pytest-timeout", "hypothesis", "tqdm", "jsonschema", "moto[ec2,s3]", "flask", "flask-cors"]

@@ -10,8 +10,9 @@ import subprocess
 import asyncssh
 import pytest
 
-from jupyter_gpuext.link import ssh_builtin, ssh_system
-from jupyter_gpuext.link.ssh_common import SshOptions
+from jupyter_gpuext.link.ssh import builtin as ssh_builtin
+from jupyter_gpuext.link.ssh import system_client as ssh_system
+from jupyter_gpuext.link.ssh.common import SshOptions
 from jupyter_gpuext.link.transport import run
 from jupyter_gpuext.model.errors import AccessDenied, Unreachable, UsageError
 from jupyter_gpuext.model.targets import SshAddress
@@ -53,6 +54,13 @@ class Client:
 
     def __call__(self, *args, **options):
         return to_the_end(self.say(*args, **options))
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    """No box runs behind it, so it needs no sandbox."""
+    with contextlib.closing(Sshd(tmp_path / "host")) as sshd:
+        yield sshd
 
 
 @pytest.fixture(params=["asyncssh", "system"])
@@ -251,3 +259,25 @@ def test_the_users_own_control_master_is_reused(sshd, tmp_path):
         finally:
             master.kill()
     shutil.rmtree(path.parent)
+
+
+def test_whatever_openssh_accepts_works(client, sshd, tmp_path):
+    (spaced := tmp_path / "with space").mkdir()
+    shutil.copy(sshd.key, spaced / "box.key")
+    (spaced / "known").write_text(sshd.known_hosts_line(sshd.port))
+    (spaced / "more.conf").write_text(f'Host box\n  IdentityFile "{spaced}/%n.key"\n  Port={sshd.port} # a comment\n')
+    (config := tmp_path / "config").write_text(
+        f'IgnoreUnknown UseKeychain\nUseKeychain yes\nInclude "{spaced}/*.conf"\n'
+        'Match originalhost box exec "test 1 = 1"\n  HostName 127.0.0.1\n'
+        "Host *\n  IdentityFile ~/%k.key\n"
+        "  ServerAliveInterval 1m\n  ConnectTimeout 1m30s\n  RekeyLimit 1G 1h\n  ControlPersist 10m\n"
+        "  PubkeyAuthentication unbound\n  HostKeyAlgorithms +ssh-rsa\n  Ciphers ^aes256-ctr\n  Compression yes\n"
+        f'  UserKnownHostsFile {tmp_path}/absent "{spaced}/known"\n  StrictHostKeyChecking yes\n'
+    )
+    assert client(config) == "hello\n" and not client.questions
+
+
+def test_a_proxy_command_is_run_by_a_shell(client, sshd, tmp_path):
+    with contextlib.closing(Sshd(tmp_path / "gateway")) as gateway:
+        command = f"ssh -F {gateway.config_file()} -W %h:%p $(echo box) 2>/dev/null"
+        assert client(sshd.config_file(ProxyCommand=command)) == "hello\n" and gateway.logins() == 1

@@ -8,13 +8,10 @@ import pytest
 from jupyter_gpuext import settings
 from jupyter_gpuext.cli import grammar
 from jupyter_gpuext.model.targets import parse_target
-from tests.clouds import Stock
-from tests.providers.conftest import clouds, stranger
+from tests.support.clouds import Stock
 from tests.support.kernel import ROOT
 
 from . import reference
-
-__all__ = ["clouds", "stranger"]
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "vscode/README.md"])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
@@ -110,9 +107,14 @@ def test_the_quickstart_runs_as_written(clouds, stranger):
 @pytest.mark.slow
 def test_every_command_in_the_manuals_blocks_runs(clouds, stranger):
     """Each page on one laptop, from a session on a simulated cloud. Some name what only a reader has."""
-    readers_own = re.compile(r"NAME|--volume|train\.py|://|--nodes|--provider|\brun\b|\blogin\b|^gpuext shell *(#|$)")
+    readers_own = re.compile(
+        r"NAME|--volume|train\.py|/mnt/sets|restore \w{8}|://|--nodes|--provider|\brun\b|\blogin\b|^gpuext shell *(#|$)"
+    )
     stranger.env |= clouds["vast"].key_env
     stock(clouds["vast"])
+    for included in (stranger.user_home / "datasets/coco", stranger.user_home / "weights", stranger.root / "shared"):
+        included.mkdir(parents=True)
+        (included / "base.pt").touch()
     kernel, ran = stranger.kernel(), 0
     for page in (page for page in PAGES if page.name != "quickstart.md"):
         in_blocks = "\n".join(block for _, block in blocks(page))

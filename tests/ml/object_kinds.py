@@ -124,7 +124,7 @@ kind(
     "slider",
     "import ipywidgets\nslider, moves = ipywidgets.IntSlider(7), []\nslider.observe(moves.append, 'value')",
     "slider.value += 1\nassert [(move.old, move.new) for move in moves] == [(7, 8)]",
-    "keeps its value and its callbacks, and has to be displayed again",
+    "keeps its value and its callbacks, and works where it is on the page",
 )
 kind(
     "pandas",
@@ -133,6 +133,36 @@ kind(
     "pd.set_option('display.max_columns', 3)",
     "assert pd.get_option('display.max_columns') == 3",
     "still holds",
+)
+kind(
+    "pandas",
+    "option that is a function, such as `float_format`",
+    "pd",
+    "pd.set_option('display.float_format', lambda number: f'~{number}')",
+    "assert '~1.5' in repr(pd.Series([1.5]))",
+    "still holds",
+)
+kind(
+    "pandas",
+    "registered accessor, and `progress_apply` from `tqdm.pandas()`",
+    "Units",
+    """
+    @pd.api.extensions.register_series_accessor("units")
+    class Units:
+        def __init__(self, series): self.km = series / 1000
+    import tqdm
+    tqdm.tqdm.pandas(disable=True)
+    """,
+    "assert pd.Series([2000]).units.km[0] == 2 and pd.Series([-1]).progress_apply(abs)[0] == 1",
+    "still work",
+)
+kind(
+    "PyTorch",
+    "`set_num_threads`, and a patch of `Tensor`",
+    "torch",
+    "torch.set_num_threads(3)\ntorch.Tensor.twice = lambda self: 2 * self",
+    "assert torch.get_num_threads() == 3 and torch.ones(1).twice() == 2",
+    "still hold",
 )
 kind(
     "scikit-learn",
@@ -359,16 +389,28 @@ kind(
     "result with a graph, such as `loss`",
     "loss",
     "loss = (2 * leaf).sum()",
-    "assert loss.item() == 4 and not loss.requires_grad",
-    "keeps its value, but is detached",
+    "assert repr(loss) == 'tensor(4., grad_fn=<SumBackward0>)'\n"
+    "__import__('unittest').TestCase().assertRaisesRegex(RuntimeError, 'did not come along', loss.backward)",
+    "keeps its value; [its graph](#autograd-graphs) is **not saved**, and named",
+)
+kind(
+    "PyTorch",
+    "`add_safe_globals`, `hub.set_dir`, `enable_flash_sdp`",
+    "Allowed",
+    "class Allowed: pass\n"
+    "torch.serialization.add_safe_globals([Allowed]); torch.hub.set_dir('hub')\n"
+    "torch.backends.cuda.enable_flash_sdp(False)",
+    "assert Allowed in torch.serialization.get_safe_globals() and torch.hub.get_dir() == 'hub'\n"
+    "assert not torch.backends.cuda.flash_sdp_enabled()",
+    "still hold",
 )
 kind(
     "PyTorch",
     "tensor with a `register_hook` hook",
     "hooked",
     "hooked = torch.ones(1, requires_grad=True); hooked.register_hook(lambda grad: 2 * grad);",
-    "hooked.sum().backward()\nassert hooked.grad == 1",
-    "has lost the hook",
+    "hooked.sum().backward()\nassert hooked.grad == 2",
+    "calls the hook",
 )
 kind(
     "PyTorch",

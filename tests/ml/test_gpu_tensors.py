@@ -12,10 +12,10 @@ from textwrap import dedent
 import pytest
 import torch
 
-from jupyter_gpuext.checkpoint import device_memory
-from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES
+from jupyter_gpuext.checkpoint.storage import device_memory
+from jupyter_gpuext.checkpoint.storage.manifest import CHUNK_BYTES
 from tests.checkpoint.conftest import store  # noqa: F401
-from tests.checkpoint.trip import cell, check_survives, checkpoint, loaded_from, revive
+from tests.checkpoint.round_trip import cell, check_survives, checkpoint, loaded_from, revive
 
 from .object_kinds import PRELUDE
 
@@ -78,8 +78,8 @@ def in_new_process(code, tmp_path, **environ):
     """It has `store`, and the helpers of `trip`."""
     start = f"""
         from pathlib import Path
-        from jupyter_gpuext.checkpoint.store import Store
-        from tests.checkpoint.trip import *
+        from jupyter_gpuext.checkpoint.storage.store import Store
+        from tests.checkpoint.round_trip import *
         import torch
         store = Store(Path({str(tmp_path / "store")!r}))
     """

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from .object_kinds import KINDS, PRELUDE
 
 PAGE = Path(__file__).parents[2] / "docs" / "what-survives.md"
@@ -14,6 +16,7 @@ DRAW = "(random.random(), np.random.rand(), torch.rand(1).item())"
 SEED = "random.seed(1); np.random.seed(1); torch.manual_seed(1)"
 
 
+@pytest.mark.slow
 def test_the_table_of_what_survives_is_what_a_sleep_and_wake_gives(laptop):
     outside = laptop.root / "cache"
     outside.mkdir()

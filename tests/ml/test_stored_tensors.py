@@ -1,4 +1,4 @@
-from tests.checkpoint.trip import revive
+from tests.checkpoint.round_trip import revive
 from tests.compatibility.test_formats import each_release, stored_checkpoint
 
 

@@ -5,16 +5,22 @@ import sys
 import pytest
 import torch
 
-from jupyter_gpuext.checkpoint import device_memory, tensors
-from jupyter_gpuext.checkpoint.chunk_reader import ChunkReader
-from jupyter_gpuext.checkpoint.chunk_writer import ChunkWriter
-from jupyter_gpuext.checkpoint.manifest import CHUNK_BYTES
+from jupyter_gpuext.checkpoint import tensors
+from jupyter_gpuext.checkpoint.storage import device_memory
+from jupyter_gpuext.checkpoint.storage.chunk_reader import ChunkReader
+from jupyter_gpuext.checkpoint.storage.chunk_writer import ChunkWriter
+from jupyter_gpuext.checkpoint.storage.manifest import CHUNK_BYTES
 from tests.checkpoint.conftest import store  # noqa: F401
-from tests.checkpoint.trip import cell, check_survives, checkpoint, loaded_from, revive
+from tests.checkpoint.round_trip import cell, check_survives, checkpoint, loaded_from, revive
 
 # ruff: noqa: F811
 IMPORTS = "import numpy as np, torch\nfrom torch import nn\n"
 SURVIVES = {
+    "hooks on gradients": (
+        "p = nn.Parameter(torch.ones(1)); seen = []; handle = p.register_hook(lambda grad: 2 * grad)\n"
+        "p.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.item()))",
+        "p.sum().backward(); handle.remove(); p.sum().backward(); assert seen == [2, 3]",
+    ),
     "a state dict": (
         "model = nn.Linear(40, 40); state = model.state_dict()",
         "state['weight'].zero_(); assert not model.weight.any() and type(model.weight) is nn.Parameter",
@@ -147,8 +153,8 @@ def test_arrays_load_without_torch_and_a_save_does_not_import_it(store, tmp_path
     script = """if True:
         import sys
         from pathlib import Path
-        from jupyter_gpuext.checkpoint.store import Store
-        from tests.checkpoint.trip import checkpoint, revive
+        from jupyter_gpuext.checkpoint.storage.store import Store
+        from tests.checkpoint.round_trip import checkpoint, revive
         store = Store(Path(sys.argv[1]))
         checkpoint({"x": 1}, store, whole=True)
         assert not {"torch", "numpy"} & sys.modules.keys()
@@ -203,3 +209,55 @@ def test_a_polars_frame_has_the_same_chunks_however_many_cores_made_it(store):
     one, many = (cell(made, size=size, starts=range(0, 80_000, size))["frame"] for size in (80_000, 10_000))
     assert (one.n_chunks(), many.n_chunks()) == (1, 8)
     assert checkpoint({"frame": one}, store).chunks == checkpoint({"frame": many}, store).chunks
+
+
+def test_a_result_whose_graph_is_lost_is_named_and_never_passes_for_a_constant(store):
+    made = """
+        import torch
+        model = torch.nn.Linear(2, 2); x = torch.ones(2)
+        spent = model(x).square().sum(); spent.backward()
+        outputs = {'logits': model(x)}; loss = model(x).square().sum(); first = model.bias[:1]
+        hidden = model(x) + 1; hidden.retain_grad(); hidden.sum().backward(retain_graph=True)
+    """
+    namespace = cell(made)
+    manifest = checkpoint(namespace, store)
+    assert manifest.graphs == ["first", "hidden", "loss", "outputs"] and not manifest.skipped
+    with torch.no_grad():
+        revived, failed = revive(manifest, store)
+    assert not failed and all(repr(revived[name]) == repr(namespace[name]) for name in ("spent", *manifest.graphs))
+    assert revived["hidden"].grad.tolist() == [1, 1]
+    for code in ("loss.backward()", "(loss + model.bias.sum()).backward()", "spent += loss; spent.backward()"):
+        with pytest.raises(RuntimeError, match="its autograd graph did not come along"):
+            exec(code, revived)
+    exec("model.zero_grad(); (loss.detach() + model.bias.sum()).backward()", revived)
+    assert revived["model"].bias.grad.tolist() == [1, 1]
+    again = checkpoint(revived, store)
+    assert not again.graphs and repr(revive(again, store)[0]["loss"]) == repr(namespace["loss"])
+
+
+def test_a_gradient_hook_that_cannot_be_saved_is_named_and_costs_no_model(store):
+    made = """
+        import threading, torch
+        model = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(model.parameters())
+        model.weight.register_hook(lambda grad, lock=threading.Lock(): grad)
+    """
+    namespace = cell(made)
+    manifest = checkpoint(namespace, store)
+    assert set(manifest.skipped) == {f"the hooks or attributes added to {name}" for name in ("model", "optimizer")}
+    revived, failed = revive(manifest, store)
+    assert not failed and revived["model"].weight.equal(namespace["model"].weight)
+    assert revived["optimizer"].param_groups[0]["params"][0] is revived["model"].weight
+
+
+def test_an_attribute_that_was_set_on_a_frame_comes_along_or_is_named(store):
+    made = """
+        import threading, types, pandas as pd
+        frame, locked = pd.DataFrame({'a': [1, 2]}), pd.Series([3])
+        frame.total = types.MethodType(lambda self: self.a.sum(), frame)
+        locked.lock = threading.Lock()
+    """
+    manifest = checkpoint(cell(made), store)
+    assert set(manifest.skipped) == {"the hooks or attributes added to locked"}
+    revived, _ = revive(manifest, store)
+    revived["frame"].loc[0, "a"] = 5
+    assert revived["frame"].total() == 7 and revived["locked"][0] == 3

@@ -1,21 +1,20 @@
 """Real training, with its box taken away. On a machine with a GPU it runs there."""
 
+import os
 import random
 import shutil
 
 import nbformat
 import pytest
+import torch
 
-from tests.recovery.conftest import clouds, renter, stranger
-from tests.recovery.test_preemption import A100, Stock, shut_down
-from tests.recovery.test_setup_cells import chunk_bytes
+from tests.agent.checkpoints.test_setup_cells import chunk_bytes
+from tests.hub.session.test_preemption import A100, Stock, shut_down
 from tests.support.kernel import ROOT
 from tests.support.stops import Stops
 from tests.support.waiting import until
 
 from .conftest import QUIET
-
-__all__ = ["clouds", "renter", "stranger"]
 
 PRELUDE = f"""
 import os
@@ -120,6 +119,16 @@ print(digest(net), fitter.global_step)
 """
 
 
+@pytest.fixture(autouse=True)
+def gpu_reaches_the_kernels(laptop):
+    """Its driver may be found through a variable, without which they would pass on the CPU."""
+    laptop.env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ}
+
+
+def assert_it_has_the_gpu(kernel):
+    assert kernel.value("torch.cuda.is_available()") == torch.cuda.is_available()
+
+
 def in_plain_kernel(laptop, *codes):
     kernel = laptop.kernel("plain.ipynb")
     printed = [kernel.run(code).stdout for code in codes][-1]
@@ -127,10 +136,13 @@ def in_plain_kernel(laptop, *codes):
     return printed
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_five_preemptions_on_two_clouds_change_no_bit(clouds, renter):
     for cloud, price in [("shadeform", "0.25"), ("vast", "0.30"), ("vast", "0.36"), ("shadeform", "0.42")]:
         clouds[cloud].stock(Stock(A100, price, spot=True))
+    for environ in (renter.env, clouds["vast"].box_environ, clouds["shadeform"].box_environ):
+        environ["CUDA_VISIBLE_DEVICES"] = ""  # a simulated box has no real GPU
     stops, chance = Stops(renter), random.Random(6)
     expected = in_plain_kernel(renter, PRELUDE, BY_HAND)
     moments, has_notice = sorted(chance.sample(range(2, 80), 5)), chance.sample([True] * 2 + [False] * 3, 5)
@@ -145,7 +157,7 @@ def test_five_preemptions_on_two_clouds_change_no_bit(clouds, renter):
         (instance,) = (one for one in cloud.live() if one.state == "running")
         if is_warned:
             shut_down(instance)
-            until((renter.box_folder().parents[1] / "state" / "loop-order").is_symlink)
+            until(instance.box.path(renter.box_folder().parents[1] / "state" / "loop-order").is_symlink)
         else:
             cloud.preempt(instance)
         stops.go_on(moment)
@@ -156,6 +168,7 @@ def test_five_preemptions_on_two_clouds_change_no_bit(clouds, renter):
     renter.cli("down")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_lora_survives_a_drill_and_a_sleep_and_moves_little(laptop, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -170,6 +183,7 @@ def test_lora_survives_a_drill_and_a_sleep_and_moves_little(laptop, tmp_path):
     kernel = laptop.attached()
     for code in (PRELUDE, load, ADAPT):
         kernel.run(code)
+    assert_it_has_the_gpu(kernel)
     untrained, cell = kernel.value("predict()"), kernel.start(WITH_TRAINER)
     stops.reach(8, kernel)
     laptop.cli("drill")
@@ -184,9 +198,11 @@ def test_lora_survives_a_drill_and_a_sleep_and_moves_little(laptop, tmp_path):
     assert max(moved) < 0.05 * model_bytes and chunk_bytes(laptop) < 0.1 * model_bytes
 
 
+@pytest.mark.slow
 def test_a_loop_with_workers_accelerate_a_scaler_and_a_bar_goes_on_exactly(laptop):
     stops, kernel = Stops(laptop), laptop.attached()
     kernel.run(PRELUDE)
+    assert_it_has_the_gpu(kernel)
     kernel.run(AS_PEOPLE_WRITE_IT)
     expected = kernel.value("result")
     stops.reset(die=[9])
@@ -195,9 +211,11 @@ def test_a_loop_with_workers_accelerate_a_scaler_and_a_bar_goes_on_exactly(lapto
     assert kernel.value("result") == expected and stops.count == 25
 
 
+@pytest.mark.slow
 def test_lightning_goes_on_through_its_own_checkpoint(laptop):
     stops, kernel = Stops(laptop), laptop.attached()
     kernel.run(PRELUDE)
+    assert_it_has_the_gpu(kernel)
     expected = kernel.run(WITH_LIGHTNING).stdout
     stops.reset(wait=[10])
     cell = kernel.start(WITH_LIGHTNING)
@@ -206,6 +224,7 @@ def test_lightning_goes_on_through_its_own_checkpoint(laptop):
     assert kernel.finish(cell).stdout == expected and "Going on from step 8" in cell.stderr and stops.count == 14
 
 
+@pytest.mark.slow
 def test_the_example_trains_through_a_drill(laptop):
     shutil.copy(ROOT / "examples" / "spot-training.ipynb", laptop.folder)
     laptop.cli("run", "spot-training.ipynb", "--gpu", "local")

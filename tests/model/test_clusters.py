@@ -6,8 +6,8 @@ import pytest
 from jupyter_gpuext.model.clusters import Gpus, Toleration
 from jupyter_gpuext.model.errors import UsageError
 from jupyter_gpuext.model.targets import parse_target
-from jupyter_gpuext.providers.kubernetes_api import find_place
-from jupyter_gpuext.providers.slurm_queue import sbatch_flags
+from jupyter_gpuext.providers.clusters.kubernetes.api import find_place
+from jupyter_gpuext.providers.clusters.slurm.commands import sbatch_flags
 from jupyter_gpuext.settings import Settings, check, read_file
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import textwrap
 
 import pytest
 
@@ -174,6 +175,24 @@ def test_a_checkpoint_does_not_take_a_threads_output_from_its_cell(machine, box,
     box.wait(lambda: cell.stdout == "late\n")
 
 
+def test_threads_and_tasks_that_no_variable_holds_are_named_before_the_box_goes(box, tmp_path):
+    code = f"""
+        import asyncio, concurrent.futures, os, threading, tqdm
+        def start():
+            stop, began = threading.Event(), threading.Event()
+            async def poll():
+                while not os.path.exists({str(tmp_path / "go")!r}): await asyncio.sleep(0.1)
+                stop.set()
+            threading.Thread(target=stop.wait, name='waiter').start()
+            concurrent.futures.ThreadPoolExecutor(thread_name_prefix='pool').submit(lambda: began.set() or stop.wait())
+            asyncio.create_task(poll()); began.wait(); list(tqdm.trange(1))
+        start()
+    """
+    said = "".join(box.run(one).stderr for one in (textwrap.dedent(code), "%gpu checkpoint", "pass"))
+    (tmp_path / "go").touch()
+    assert sorted(re.findall(r"the (?:thread|task) `(\S+)`", said)) == ["poll", "pool_0", "waiter"]
+
+
 def test_matplotlib_and_tqdm(either):
     cell = either.run("import matplotlib.pyplot as plt\nplt.plot([1, 2]);")
     assert cell.of("display_data")[-1]["data"]["image/png"].startswith("iVBOR")
@@ -229,7 +248,8 @@ def subshell(either):
 
 @contextlib.contextmanager
 def running(kernel, go, pause="time.sleep(0.01)"):
-    cell = kernel.start("import asyncio\nprint('in', flush=True)\n" + gate(go).replace("time.sleep(0.01)", pause))
+    waits = f"while not os.path.exists({str(go)!r}): {pause}"
+    cell = kernel.start(f"import asyncio, os, time\nprint('in', flush=True)\n{waits}")
     kernel.wait(lambda: cell.stdout)
     try:
         yield
@@ -269,6 +289,7 @@ def test_every_message_carries_the_local_kernels_session(box):
     assert len({message["header"]["session"] for message in cell.messages}) == 1
 
 
+@pytest.mark.slow
 def test_much_output_arrives_whole(box):
     assert box.run("for n in range(50_000): print(n)").stdout.split() == [str(n) for n in range(50_000)]
     assert box.run("display({'text/plain': 'ab' * 6_000_000}, raw=True)").of("display_data")[0]["data"] == {
@@ -277,6 +298,7 @@ def test_much_output_arrives_whole(box):
     assert len(box.run("for n in range(3000): display(n)").of("display_data")) == 3000
 
 
+@pytest.mark.slow_with("ipykernel6")
 def test_no_output_is_dropped_while_the_agent_stalls(box):
     cell = box.run(
         "import os, signal, threading\nos.kill(os.getppid(), signal.SIGSTOP)\n"

@@ -1,7 +1,6 @@
-"""The project's code on the box: edited modules, and the commit that they belong to."""
+"""The project's code on the box: edited modules."""
 
 import os
-import subprocess
 
 from tests.support.pair import write
 
@@ -39,28 +38,3 @@ def test_a_module_that_a_cell_writes_and_imports_runs_once(laptop):
     assert kernel.run("open('made.py', 'w').write('print(1)')\nimport made").stdout == "1\n"
     assert kernel.run("open('made.py', 'w').write('print(2)');").stdout == ""
     assert [kernel.run("pass").stdout for _ in range(2)] == ["2\n", ""]
-
-
-def test_the_box_knows_the_laptops_commit_and_nothing_else_of_the_repository(laptop):
-    def git(*words):
-        identity = ["-c", "user.name=n", "-c", "user.email=private@example.org"]
-        done = subprocess.run(["git", *identity, *words], cwd=laptop.folder, check=True, capture_output=True, text=True)
-        return done.stdout.strip()
-
-    def on_box(words):
-        return kernel.value(f"__import__('subprocess').getstatusoutput('git {words}')")
-
-    git("init", "-b", "main")
-    git("remote", "add", "origin", "https://me:token@example.org/project.git")
-    git("commit", "--allow-empty", "-m", "first")
-    kernel = laptop.attached()
-    assert kernel.run("!git rev-parse HEAD").stdout.strip() == git("rev-parse", "HEAD")
-    git("checkout", "-b", "try/this")
-    git("commit", "--allow-empty", "-m", "second")
-    assert on_box("rev-parse HEAD") == on_box("log -1 --format=%H") == (0, git("rev-parse", "HEAD"))
-    assert on_box("branch --show-current") == (0, "try/this")
-    assert on_box("remote get-url origin") == (0, "https://example.org/project.git")
-    assert on_box("status --porcelain") == on_box("diff HEAD") == (0, "")
-    assert "private" not in on_box("log")[1] and not (laptop.box_folder() / ".git").exists()
-    status, output = on_box("-c user.name=n -c user.email=e commit --allow-empty -m lost")
-    assert status and "%%local" in output

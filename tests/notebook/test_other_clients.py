@@ -57,6 +57,7 @@ def kernel_checks(kernel):
     return result.testsRun, {str(test): trace for test, trace in (*result.failures, *result.errors, *result.skipped)}
 
 
+@pytest.mark.slow
 def test_jupyter_kernel_test_gives_the_same_results(laptop, python):
     plain = kernel_checks(laptop.kernel("plain.ipynb", python=python, IPYTHONDIR=str(laptop.root / "plain")))
     attached = kernel_checks(laptop.attached(python=python))
@@ -65,6 +66,7 @@ def test_jupyter_kernel_test_gives_the_same_results(laptop, python):
     assert plain[0] == 12 and all("hist_access_type='range'" in name for name in plain[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

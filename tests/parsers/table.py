@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyter_gpuext import settings
-from jupyter_gpuext.agent import usage
-from jupyter_gpuext.checkpoint.manifest import Blob, Loop, Manifest, Part, SetupCell
+from jupyter_gpuext.agent.host import usage
+from jupyter_gpuext.checkpoint.storage.manifest import Blob, Loop, Manifest, Part, SetupCell
 from jupyter_gpuext.cli import grammar
 from jupyter_gpuext.environment import declared, imports
-from jupyter_gpuext.link.messages import setup_body
 from jupyter_gpuext.model.errors import UsageError
 from jupyter_gpuext.model.targets import parse_target
 from jupyter_gpuext.notebook import segments
-from jupyter_gpuext.providers import catalog_rows, endpoints, keys
-from jupyter_gpuext.sync import chunks, ignore, wire
+from jupyter_gpuext.protocol.entries import Entry
+from jupyter_gpuext.protocol.jupyter import setup_body
+from jupyter_gpuext.protocol.messages import checked
+from jupyter_gpuext.providers import endpoints, keys
+from jupyter_gpuext.providers.catalog import parse as catalog_rows
+from jupyter_gpuext.sync import message_checks
+from jupyter_gpuext.sync.disk import chunks, ignore
 
 
 class Parser(NamedTuple):
@@ -98,7 +102,7 @@ def entry(data, folder):
         value = json.loads(data)
     except (ValueError, RecursionError):
         return
-    wire.entry_from(value)
+    message_checks.checked_entry(checked(value, Entry))
 
 
 def declarations(folder):
@@ -122,7 +126,7 @@ def archive():
 
 
 def gpu_figures(output):
-    json.dumps([usage.nvidia_gpus(output), usage.amd_gpus(output)], allow_nan=False)
+    json.dumps([vars(gpu) for gpu in usage.nvidia_gpus(output) + usage.amd_gpus(output)], allow_nan=False)
 
 
 ROWS = "instance_name,location,price,gpu_name,gpu_count,gpu_memory,spot\ng5.xlarge,us-east-1,1.006,A10G,1,24,False\n"

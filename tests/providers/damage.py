@@ -5,8 +5,8 @@ import json
 import zipfile
 from xml.etree import ElementTree
 
-from tests.clouds.aws_wire import parse
 from tests.parsers.fuzz import ODD
+from tests.support.clouds.vendors.aws_wire import parse
 
 DROPPED = object()
 TEXTS = [

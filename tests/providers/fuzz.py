@@ -23,20 +23,21 @@ from botocore.awsrequest import AWSResponse
 from botocore.httpsession import URLLib3Session
 
 from jupyter_gpuext import system
-from jupyter_gpuext.link import ssh_rented
+from jupyter_gpuext.link.ssh import rented as ssh_rented
 from jupyter_gpuext.link.transport import Finished
 from jupyter_gpuext.model.errors import BoxGone, BoxStopped, GpuextError, Unreachable
 from jupyter_gpuext.model.text import printable
 from jupyter_gpuext.model.wishes import Wish
-from jupyter_gpuext.providers import aws, cloud, http, rentals
-from jupyter_gpuext.providers.catalog import Catalog
-from jupyter_gpuext.providers.command import Command
-from jupyter_gpuext.providers.slurm_queue import Queue
+from jupyter_gpuext.providers import cloud, http, rentals
+from jupyter_gpuext.providers.catalog.cache import Catalog
+from jupyter_gpuext.providers.clouds.aws import provider as aws
+from jupyter_gpuext.providers.clouds.command.provider import Command
+from jupyter_gpuext.providers.clusters.slurm.commands import Queue
 from jupyter_gpuext.settings import Settings
-from tests.clouds import Clouds, Stock
+from tests.support.clouds import Clouds, Stock
+from tests.support.harness import NAMES, TARGET, CommandHarness, Harness
 from tests.support.waiting import PATIENCE_S, until
 
-from .bench import NAMES, TARGET, Bench, CommandBench
 from .damage import MAX_REPLY_BYTES, damaged
 
 #: None of these says that the request was refused, which is believed.
@@ -169,22 +170,22 @@ def refused(work):
 class Life:
     """One box at one provider. Each step raises an AssertionError for a result that is not sane."""
 
-    def __init__(self, bench, player):
-        self.bench, self.player, self.rentals = bench, player, bench.provider.rentals
-        for spot in {False, bench.can.spot}:
-            bench.sim.stock(Stock("H100", "2.50", spot=spot, disk_price="0.1"))
-        bench.configure(spot="true", image="cuda")
-        self.box = bench.box()
-        self.tapes = {"create": player.record(lambda: bench.do("create", self.box))}
+    def __init__(self, harness, player):
+        self.harness, self.player, self.rentals = harness, player, harness.provider.rentals
+        for spot in {False, harness.can.spot}:
+            harness.sim.stock(Stock("H100", "2.50", spot=spot, disk_price="0.1"))
+        harness.configure(spot="true", image="cuda")
+        self.box = harness.box()
+        self.tapes = {"create": player.record(lambda: harness.do("create", self.box))}
         self.rental = self.rentals.find(self.box.id)
-        steps = ["offers", "check_key", "boxes", "look", "connect", *["volumes"] * bench.can.volumes]
-        steps += ["with_image"] * (bench.name != "command") + ["stop", "start"] * bench.can.can_stop
-        if bench.can.volumes:
-            bench.sim.add_volume("data")
+        steps = ["offers", "check_key", "boxes", "look", "connect", *["volumes"] * harness.can.volumes]
+        steps += ["with_image"] * (harness.name != "command") + ["stop", "start"] * harness.can.can_stop
+        if harness.can.volumes:
+            harness.sim.add_volume("data")
         self.tapes |= {step: player.record(getattr(self, step)) for step in steps}
         # The list goes on showing it.
-        self.tapes["destroy"] = player.record(lambda: bench.do("destroy", self.box)) | self.tapes["look"]
-        self.tapes["tidy"] = player.record(lambda: until(lambda: bench.do("tidy")))
+        self.tapes["destroy"] = player.record(lambda: harness.do("destroy", self.box)) | self.tapes["look"]
+        self.tapes["tidy"] = player.record(lambda: until(lambda: harness.do("tidy")))
         self.tapes = {step: tape for step, tape in self.tapes.items() if tape}
 
     def play(self, chance):
@@ -209,29 +210,29 @@ class Life:
         return not error
 
     def offers(self):
-        check_offers(self.bench.do("offers", TARGET))
+        check_offers(self.harness.do("offers", TARGET))
 
     def with_image(self):
-        check_offers(self.bench.do("with_image", [self.box.offer]))
+        check_offers(self.harness.do("with_image", [self.box.offer]))
 
     def check_key(self):
-        assert_plain(self.bench.do("check_key"))
+        assert_plain(self.harness.do("check_key"))
 
     def volumes(self):
-        for volume in self.bench.do("volumes"):
+        for volume in self.harness.do("volumes"):
             assert_amount(volume.price_per_hour)
 
     def boxes(self):
-        for instance in self.bench.do("boxes"):
+        for instance in self.harness.do("boxes"):
             assert_plain(instance.id)
             assert_amount(instance.price_per_hour)
 
     def create(self):
         self.rentals.remove(self.rental)
-        refused(lambda: self.bench.do("create", self.box))
-        error = refused(lambda: assert_amount(self.bench.do("create", self.box)))
+        refused(lambda: self.harness.do("create", self.box))
+        error = refused(lambda: assert_amount(self.harness.do("create", self.box)))
         sent = [key for key in self.player.asked if CREATES.fullmatch(key)]
-        assert len(sent) <= 1 and self.bench.provider.may_exist(self.box) == bool(sent), sent
+        assert len(sent) <= 1 and self.harness.provider.may_exist(self.box) == bool(sent), sent
         if sent:
             self.player.tape = self.tapes["look"]
             self.look()
@@ -239,34 +240,34 @@ class Life:
             raise error
 
     def look(self):
-        assert self.bench.do("look", self.box) != "ending"
+        assert self.harness.do("look", self.box) != "ending"
 
     def connect(self):
         self.player.lets_in = False
         try:
             with contextlib.suppress(Unreachable):
-                self.bench.do("connect", self.box)
+                self.harness.do("connect", self.box)
         finally:
             self.player.lets_in = True
 
     def stop(self):
-        self.bench.do("stop", self.box)
+        self.harness.do("stop", self.box)
 
     def start(self):
-        self.bench.do("start", self.box)
+        self.harness.do("start", self.box)
 
     def destroy(self):
-        self.bench.do("destroy", self.box)
+        self.harness.do("destroy", self.box)
         raise AssertionError("it counts as released")
 
     def tidy(self):
         self.rentals.save(replace(self.rental, released=True))
-        self.bench.do("tidy")
+        self.harness.do("tidy")
 
 
 def fuzz_adapter(name, chance, rounds, clouds, player):
-    with contextlib.closing((CommandBench if name == "command" else Bench)(name, clouds, clouds.root)) as bench:
-        life = Life(bench, player)
+    with contextlib.closing((CommandHarness if name == "command" else Harness)(name, clouds, clouds.root)) as harness:
+        life = Life(harness, player)
         player.start_playing()
         return sum(life.play(chance) for _ in range(rounds))
 
@@ -274,8 +275,8 @@ def fuzz_adapter(name, chance, rounds, clouds, player):
 def fuzz_catalog(chance, rounds, clouds, player):
     def read():
         shutil.rmtree(folder := clouds.root / "prices", ignore_errors=True)
-        shelves = asyncio.run(Catalog(folder).shelves("gcp", Wish(), clouds.urls, PATIENCE_S))
-        check_offers(offer for shelf in shelves for offer in shelf)
+        price_lists = asyncio.run(Catalog(folder).price_lists("gcp", Wish(), clouds.urls, PATIENCE_S))
+        check_offers(offer for price_list in price_lists for offer in price_list)
 
     for gpu in ("H100", "a new one"):
         clouds.catalog.add("gcp", Stock(gpu, "2.50"))

@@ -8,9 +8,8 @@ import pytest
 
 from jupyter_gpuext.model.errors import UsageError
 from jupyter_gpuext.providers.endpoints import endpoint, proxy_for
-from tests.clouds import Stock
-
-from .bench import Bench
+from tests.support.clouds import Stock
+from tests.support.harness import Harness
 
 KEYRING = """
 import json, pathlib, keyring.backend
@@ -50,6 +49,7 @@ def test_a_key_is_checked_and_stored_privately(clouds, stranger):
     assert not stranger.state_files_holding(key.encode())
 
 
+@pytest.mark.slow
 def test_the_keyring_is_used_where_there_is_one(clouds, stranger, tmp_path):
     (tmp_path / "ring.py").write_text(KEYRING)
     stranger.env |= {"PYTHON_KEYRING_BACKEND": "ring.Ring", "PYTHONPATH": str(tmp_path)}
@@ -87,26 +87,26 @@ def test_the_keyring_is_used_where_there_is_one(clouds, stranger, tmp_path):
     ],
 )
 def test_the_vendors_own_files_are_read(clouds, tmp_path, name, files):
-    with contextlib.closing(Bench(name, clouds, tmp_path)) as bench:
-        for variable in bench.sim.key_env:
-            del bench.environ[variable]
-        assert bench.do("key") is None
-        key_id, _, secret = bench.sim.key.rpartition(":")
+    with contextlib.closing(Harness(name, clouds, tmp_path)) as harness:
+        for variable in harness.sim.key_env:
+            del harness.environ[variable]
+        assert harness.do("key") is None
+        key_id, _, secret = harness.sim.key.rpartition(":")
         for path, text in files.items():
             (file := tmp_path / "home" / path).parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text.replace("KEY", "\0").replace("= ID", f"= {key_id}").replace("\0", secret))
-        bench.do("check_key")
-        assert bench.do("key").source.startswith(str(tmp_path / "home"))
+        harness.do("check_key")
+        assert harness.do("key").source.startswith(str(tmp_path / "home"))
 
 
 def test_an_expired_second_factor_gives_way_to_the_saved_key(clouds, tmp_path):
     (folder := tmp_path / "home" / ".config" / "vastai").mkdir(parents=True)
     (folder / "vast_api_key").write_text(clouds["vast"].key)
     (folder / "vast_tfa_key").write_text(clouds["vast"].expired_key)
-    with contextlib.closing(Bench("vast", clouds, tmp_path)) as bench:
-        del bench.environ["VAST_API_KEY"]
-        bench.release(bench.rent())
-        assert len(bench.sim.instances) == 1 and bench.sim.leftovers() == []
+    with contextlib.closing(Harness("vast", clouds, tmp_path)) as harness:
+        del harness.environ["VAST_API_KEY"]
+        harness.release(harness.rent())
+        assert len(harness.sim.instances) == 1 and harness.sim.leftovers() == []
 
 
 def test_endpoints():

@@ -1,56 +1,15 @@
 import argparse
 import difflib
-import os
 import re
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from jupyter_gpuext.model import api
 from jupyter_gpuext.system import interrupt_when_told_to_end
-from tests.conftest import new_laptop
 from tests.support.kernel import ROOT
 
 from .catalog import NOTEBOOKS
-from .outputs import files_in, notices_of, shown_by
-
-MODES = ("attached", "sleeping")
-#: What lets the Hugging Face clients reach their hub from this machine.
-PASSED_ON = ("HF_", "SSL_", "REQUESTS_CA_BUNDLE")
-
-
-def first_cell(notebook, root):
-    environ = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON) and name != "HF_TOKEN"}
-    environ |= {"HF_HOME": str(root / "models"), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_VERBOSITY": "error"}
-    seeded = ["random", "numpy.random"]
-    return "\n".join(
-        [
-            f"__import__('os').environ.update({environ!r})",
-            *(f"__import__({name!r}, fromlist=['seed']).seed(0)" for name in seeded),
-            "import torch; torch.manual_seed(0);" * notebook.uses_torch,
-        ]
-    )
-
-
-def run(notebook, root, mode):
-    """Returns what each cell showed, with the folder's files last, and what the product said meanwhile."""
-    shown, said = [], []
-    with tempfile.TemporaryDirectory() as scratch, new_laptop(scratch) as laptop:
-        kernel, is_attached = laptop.kernel(), mode in MODES
-        kernel.run("%gpu attach local" if is_attached else "pass")
-        kernel.run(first_cell(notebook, root))
-        folders = [laptop.box_folder() if is_attached else laptop.folder, laptop.root]
-        for source in notebook.cells(root):
-            if mode == "sleeping":
-                laptop.client.act(laptop.session().id, "sleep", api.Action(), lambda event: None)
-                laptop.reaches("asleep")
-            cell = kernel.finish(kernel.start(source, allow_stdin=False), timeout=900)
-            shown.append(shown_by(cell, folders, is_attached))
-            said.append(notices_of(cell) if is_attached else [])
-        if is_attached:
-            laptop.cli("down")
-        return [*shown, files_in(laptop.folder)], [*said, []]
+from .runs import MODES, run
 
 
 def is_stated(notebook, mode, source):
@@ -65,7 +24,10 @@ def compare(notebook, root, modes):
     if plain != again:  # the first run may have filled a cache
         plain, again = again, run(notebook, root, "plain")[0]
     steady = [one == other for one, other in zip(plain, again, strict=True)]
-    summary, faults = [f"{len(sources) - 1} cells, {steady.count(False)} unsteady"], 0
+    failing = [number for number, lines in enumerate(plain[:-1], 1) if lines[0].startswith("status: error")]
+    unsteady = [number for number, is_steady in enumerate(steady, 1) if not is_steady]
+    summary = [f"{len(sources) - 1} cells, of which {failing} fail and {unsteady} are unsteady in a plain kernel"]
+    faults = 0
     for mode in modes:
         stated = differing = 0
         for source, expected, is_steady, got, said in zip(

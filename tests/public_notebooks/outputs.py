@@ -9,9 +9,11 @@ ACCIDENTS = [
     (r"\x1b\[[0-9;]*[A-Za-z]", ""),
     (r"0x[0-9a-f]{6,}", "ADDRESS"),
     (r"\b[0-9a-f]{8}-?([0-9a-f]{4}-?){3}[0-9a-f]{12}\b", "ID"),
+    (r"\S+/site-packages/", "PACKAGES/"),
     (r"\S*ipykernel_[0-9]+/[0-9]+\.py", "CELL"),
     (r"[0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:,]+", "TIME"),
     (r"\[[0-9:]+<[0-9:?]+,[^]]*\]", "[RATE]"),
+    (r"(?m)(   1: )pass$", r"\1"),  # in `%history`, what the plain run has in place of `%gpu attach`
     (r"(sk-(container|estimator)-id)-[0-9]+", r"\1"),
 ]
 DISPLAYS = ("execute_result", "display_data", "update_display_data")
@@ -25,7 +27,7 @@ def is_the_relays(message):
 def shown_by(cell, folders, is_attached):
     """One line or more for each output, widget value and pager text.
 
-    That a widget is opened does not count: one that comes back from a checkpoint is opened again.
+    That a widget is opened does not count: one that comes back from a checkpoint sends its whole state again.
     """
     streams, lines = {}, [f"status: {cell.status} {cell.count}"]
     for message in cell.messages:
@@ -38,13 +40,14 @@ def shown_by(cell, folders, is_attached):
             lines += [f"{kind} {mime}: {_short(mime, value)}" for mime, value in sorted(content["data"].items())]
         elif kind == "error":
             lines += [f"error: {content['ename']}: {content['evalue']}", *content["traceback"]]
-        elif kind == "comm_msg" and "value" in content["data"].get("state", {}):
-            lines.append(f"widget value: {content['data']['state']['value']}")
+        elif kind == "comm_msg":
+            state = content["data"].get("state", {})
+            lines += [f"widget value: {state['value']}"] if "value" in state and "_model_name" not in state else []
         elif kind == "clear_output":
             lines.append(kind)
     lines += [f"{name}: {text}" for name, text in sorted(streams.items())]
     lines += [f"pager: {page['data']['text/plain']}" for page in cell.reply.get("payload", []) if "data" in page]
-    text = "\n".join(lines)
+    text = "\n".join(lines).replace("~/", "/root/")  # IPython shortens the paths in a box's home
     for folder in folders:
         text = text.replace(str(folder), "FOLDER")
     for pattern, stand_in in ACCIDENTS:
@@ -57,7 +60,8 @@ def notices_of(cell):
 
 
 def files_in(folder):
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    """But for Python's and git's own, which differ between any two runs."""
+    paths = sorted(one for one in folder.rglob("*") if one.is_file() and not {"__pycache__", ".git"} & set(one.parts))
     return [f"{path.relative_to(folder)} {hashlib.sha256(path.read_bytes()).hexdigest()}" for path in paths]
 
 

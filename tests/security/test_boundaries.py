@@ -11,7 +11,7 @@ from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
 from jupyter_gpuext.client import running_hub
-from jupyter_gpuext.link.askpass import Askpass
+from jupyter_gpuext.link.ssh.askpass import Askpass
 from tests.conftest import new_laptop
 from tests.support import web
 from tests.support.waiting import PATIENCE_S

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from jupyter_gpuext.system import interrupt_when_told_to_end
 from tests.conftest import new_laptop
-from tests.support.proxy import Proxy
-from tests.support.sshd import Sshd
-from tests.support.waiting import gate
+from tests.support.host import Host
+from tests.support.sandbox import why_no_sandbox
+from tests.support.waiting import gate, new_signals
 
 from . import gauges
 
@@ -42,10 +42,10 @@ def run_cell(kernel, proxy, number, work, go):
     del kernel.cells[cell.id]
 
 
-def soak(laptop, sshd, proxy, asked):
-    chance, samples = random.Random(0), []
+def soak(laptop, host, asked):
+    chance, samples, proxy, signals = random.Random(0), [], host.link, new_signals()
     cuts, sleeps = spread(asked.cuts, asked.cells), spread(asked.sleeps, asked.cells // 2)
-    kernel = laptop.attached(f"ssh://box --ssh-config {sshd.config_file(port=proxy.port)} --env {sys.executable}")
+    kernel = laptop.attached(host.target)
     kernel.run("count, data = -1, bytearray(100_000)")
     for number in range(asked.cells):
         if number % 10 == 0:
@@ -55,12 +55,12 @@ def soak(laptop, sshd, proxy, asked):
         is_cut_inside = number in cuts and chance.random() < 0.5
         if number in cuts and not is_cut_inside:
             proxy.cut()
-        run_cell(kernel, proxy, number, chance.choice(WORK), laptop.root / f"go-{number}" if is_cut_inside else None)
+        run_cell(kernel, proxy, number, chance.choice(WORK), signals / f"go-{number}" if is_cut_inside else None)
         if (number + 1) % max(1, asked.cells // SAMPLES) == 0:
-            samples.append(gauges.take(laptop, kernel))
-    print(f"{asked.cells:,} cells, {len(cuts)} cuts and {len(sleeps)} sleeps, with {sshd.logins()} logins")
+            samples.append(gauges.take(laptop, kernel, host))
+    print(f"{asked.cells:,} cells, {len(cuts)} cuts and {len(sleeps)} sleeps, with {host.logins()} logins")
     kernel.run("%gpu down")
-    assert sshd.folders() == []
+    assert host.folders() == []
     return gauges.report(samples)
 
 
@@ -72,13 +72,14 @@ def main():
     asked, began = parser.parse_args(), time.monotonic()
     if asked.cells < SAMPLES:
         parser.error(f"it takes at least {SAMPLES} cells to see a trend")
+    if reason := why_no_sandbox():
+        sys.exit(f"The soak cannot run here: {reason}.")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(Sshd(Path(scratch, "host"))) as sshd,
-        contextlib.closing(Proxy(sshd.port)) as proxy,
+        contextlib.closing(Host(Path(scratch, "host"))) as host,
         new_laptop(scratch) as laptop,
     ):
-        risen = soak(laptop, sshd, proxy, asked)
+        risen = soak(laptop, host, asked)
     print(f"{'Rising: ' + ', '.join(risen) if risen else 'All flat'}, in {time.monotonic() - began:.0f} s.")
     return int(bool(risen))
 

@@ -24,12 +24,12 @@ def of_folder(folder, but=()):
     return {"MB on disk": size / MB}
 
 
-def take(laptop, kernel):
+def take(laptop, kernel, host):
     on_box = laptop.box_kernel()
     return {
         "hub": of_process(laptop.hub) | of_folder(laptop.home.state, but=["trash"]),  # which keeps a week, by design
         "relay": of_process(kernel.process),
-        "agent": of_process(on_box.parent()) | of_folder(laptop.box_folder().parents[1] / "state"),
+        "agent": of_process(on_box.parent()) | of_folder(host.path(laptop.box_folder()).parents[1] / "state"),
         "box's kernel": of_process(on_box),
     }
 

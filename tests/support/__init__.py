@@ -1,1 +1,1 @@
-"""Real parts for the tests and the benchmarks: a laptop, a kernel, an sshd and a network."""
+"""Real parts for the tests and the benchmarks: a laptop, a kernel, a sandbox, an sshd and a network."""

@@ -12,7 +12,7 @@ import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
-from .waiting import PATIENCE_S, gate
+from .waiting import PATIENCE_S, gate, new_signals
 
 ROOT = Path(__file__).parents[2]
 OLD_PYTHON = ROOT / ".venv-old" / "bin" / "python"
@@ -63,8 +63,13 @@ class Kernel:
     def start(self, code, **options):
         return self._track(self.client.execute(code, **options))
 
-    def send(self, msg_type, content, buffers=(), subshell=None):
-        message = self.client.session.msg(msg_type, content)
+    def start_as(self, cell_id, code, **options):
+        """As an editor does, with its id of the cell."""
+        content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True, **options}
+        return self.send("execute_request", content, metadata={"cellId": cell_id})
+
+    def send(self, msg_type, content, buffers=(), subshell=None, metadata=None):
+        message = self.client.session.msg(msg_type, content, metadata=metadata)
         if subshell:
             message["header"]["subshell_id"] = subshell
         self.client.session.send(self.client.shell_channel.socket, message, buffers=list(buffers))
@@ -86,7 +91,7 @@ class Kernel:
 
     def run_all(self, *codes, **options):
         """All of them are queued before the first one starts."""
-        go = Path(tempfile.mkdtemp(dir=self._sockets), "go")
+        go = new_signals() / "go"
         holding = self.start(f"exec({'print(1, flush=True)' + chr(10) + gate(go)!r}, {{}})")
         cells = [self.start(code, **options) for code in codes]
         self.wait(lambda: holding.stdout)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from jupyter_gpuext.agent.journal import Journal
+from jupyter_gpuext.agent.output.journal import Journal
 from jupyter_gpuext.client import HubClient, running_hub
 from jupyter_gpuext.home import Home
+from jupyter_gpuext.model.api import SetRequest
 from jupyter_gpuext.system import box_processes, end_processes, is_alive
 
 from .kernel import Kernel
@@ -69,6 +71,17 @@ class Laptop:
         kernel.run(f"%gpu attach {arguments}")
         return kernel
 
+    def start_hub(self, constants):
+        """Start the hub with other values for some of the package's constants, each given by its dotted name."""
+        lines = ["import pkgutil, sys", "if 'jupyter_gpuext.hub' in sys.orig_argv:"]
+        for name, value in constants.items():
+            pkgutil.resolve_name(name)  # fails here if it was renamed
+            module, _, constant = name.rpartition(".")
+            lines.append(f"    pkgutil.resolve_name({module!r}).{constant} = {value!r}")
+        (folder := self.root / "site").mkdir(exist_ok=True)
+        (folder / "sitecustomize.py").write_text("\n".join(lines))
+        self.cli("hub", "start", PYTHONPATH=str(folder))
+
     def spawn(self, *words, cwd=None, program="gpuext", **env):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([BIN / program, *map(str, words)], cwd=cwd or self.folder, env=self.env | env, **pipes)
@@ -85,6 +98,14 @@ class Laptop:
         lines = [line for line in done.stderr.splitlines() if not line.endswith("…")]
         assert len(lines) == 1 and done.stdout == "", done.stdout + done.stderr
         return lines[0]
+
+    def refused_after_warnings(self, *words):
+        """As `refused`, where a warning of the background work may be waiting to be shown."""
+        done = self.cli(*words, status=1)
+        *warnings, message = [line for line in done.stderr.splitlines() if not line.endswith("…")]
+        log = self.cli("logs").stdout
+        assert done.stdout == "" and [line for line in warnings if line not in log] == [], done.stdout + done.stderr
+        return message
 
     def json(self, *words, **options):
         return json.loads(self.cli(*words, "--json", **options).stdout)
@@ -111,8 +132,18 @@ class Laptop:
         return holding
 
     def box_kernel(self):
-        kernels = (p for p in box_processes(self.session().box_id) if "kernel_main" in " ".join(p.cmdline()))
+        kernels = (p for p in box_processes(self.session().box_id) if "agent.kernel.main" in " ".join(p.cmdline()))
         return next(kernels, None)
+
+    def kill_box_kernel(self):
+        """Returns once its successor is there, so that the next cell cannot go to the dying one."""
+        old = self.box_kernel()
+        old.kill()
+        until(lambda: not old.is_running() and self.box_kernel())
+
+    def set(self, name=None, **options):
+        """As `gpuext set`, without the time that a command takes to start."""
+        return self.client.act(name or self.session().id, "set", SetRequest(options=options), lambda event: None)
 
     def all_output_is_confirmed(self):
         """A kernel that is killed between showing output and confirming it gets that output once more."""

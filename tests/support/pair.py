@@ -6,18 +6,19 @@ import contextlib
 import os
 from pathlib import Path
 
-from jupyter_gpuext.link.frames import Frame, decode, encode
 from jupyter_gpuext.link.peer import LinkLost
 from jupyter_gpuext.link.window import Window
+from jupyter_gpuext.protocol import frames, messages
 from jupyter_gpuext.sync.agreed import Agreed
-from jupyter_gpuext.sync.courier import Shared
+from jupyter_gpuext.sync.disk.ignore import OWN_PREFIX, IgnoreFile
 from jupyter_gpuext.sync.engine import SyncEngine
-from jupyter_gpuext.sync.ignore import OWN_PREFIX, IgnoreFile
-from jupyter_gpuext.sync.index import Effort
-from jupyter_gpuext.sync.rounds import Rounds
+from jupyter_gpuext.sync.monitor import ChangeMonitor
+from jupyter_gpuext.sync.rounds.runner import Rounds
+from jupyter_gpuext.sync.rounds.state import SyncState
+from jupyter_gpuext.sync.scan.index import Effort
 from jupyter_gpuext.sync.service import TreeService
-from jupyter_gpuext.sync.trash import Trash
 from jupyter_gpuext.sync.tree import Tree
+from jupyter_gpuext.sync.write.trash import Trash
 
 from .waiting import PATIENCE_S
 
@@ -52,7 +53,9 @@ class Pair:
             folder.mkdir(exist_ok=True)
         #: Each call's name, and the bytes of content by call.
         self.calls, self.bytes = [], collections.Counter()
+        self.calls_under_way = collections.Counter()
         self.before_call, self.tamper = lambda method: None, lambda method, reply: reply
+        self.before_local_call = lambda method: None
         self.conflicts, self.box_id = [], "b1"
         self._loop, self._background = asyncio.new_event_loop(), []
         self.engine = self.remote = None
@@ -66,10 +69,10 @@ class Pair:
             self._stop_hub()
         tree = Tree(self.laptop, self.name, self.root / "digests", Trash(self.trash / self.name, self.laptop))
         self.local = TreeService(tree)
-        shared = Shared(Agreed(self.root / "agreed", self.box_id), Window())
-        calls = (self.local.call, self._call, self._call)
+        shared = SyncState(Agreed(self.root / "agreed", self.box_id), Window())
+        calls = (self._local_call, self._call, self._call)
         rules, notebooks = IgnoreFile(self.laptop), lambda: ["open.ipynb"]
-        rounds = Rounds(calls, shared, rules, "BOX", notebooks, lambda path, copy: self.conflicts.append(copy))
+        rounds = Rounds(calls, shared, rules, "BOX", notebooks, lambda path, copy, _: self.conflicts.append(copy))
         self.engine = SyncEngine(self.local, rounds, shared)
 
     def restart_box(self):
@@ -99,17 +102,21 @@ class Pair:
         if self.run(self.remote.has_news()) or not self.engine.has_all_it_was_told:
             self.run(self.engine.after_cell())
 
-    def start_chores(self):
+    def start_background(self, hears_box=False):
         """They go on whenever the loop runs."""
 
-        async def keep_doing(chore):
+        async def keep_doing(step):
             while True:
-                await self.engine.changes.until(chore.is_due)
+                await self.engine.changes.until(step.is_due)
                 with contextlib.suppress(LinkLost):
-                    await chore.work()
+                    await step.work()
                 await asyncio.sleep(0)
 
-        self._background += [self._loop.create_task(keep_doing(chore)) for chore in self.engine.chores()]
+        self._background += [self._loop.create_task(keep_doing(step)) for step in self.engine.background_steps()]
+        if hears_box:
+            self._background.append(
+                self._loop.create_task(ChangeMonitor(self.remote, self.engine.box_has_news, 0.05).run())
+            )
 
     def until(self, condition):
         async def wait():
@@ -128,13 +135,26 @@ class Pair:
         self.calls.clear()
         self.bytes.clear()
 
-    async def _call(self, method, frame):
+    async def _local_call(self, call):
+        if waiting := self.before_local_call(call.tag()):
+            await waiting
+        return await self.local.call(call)
+
+    async def _call(self, call):
+        """Both ways as bytes. `tamper` gets the reply's frame before its type is checked."""
+        method = call.tag()
         self.calls.append(method)
         if waiting := self.before_call(method):
             await waiting
-        reply = await self.remote.call(method, decode(encode(*frame)))
-        self.bytes[method] += len(frame.body) + len(reply.body)
-        return self.tamper(method, Frame(*decode(encode(*reply))))
+        self.calls_under_way[method] += 1
+        try:
+            reply = await self.remote.call(messages.decode(messages.encode(call), type(call)))
+        finally:
+            self.calls_under_way[method] -= 1
+        frame = frames.decode(messages.encode(reply or messages.Message()))
+        self.bytes[method] += len(messages.to_frame(call).body) + len(frame.body)
+        frame = self.tamper(method, frame)
+        return reply and messages.from_frame(frame, call.reply_type())
 
     def _stop_hub(self):
         async def stop():

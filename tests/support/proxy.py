@@ -2,12 +2,20 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 
 
+@functools.cache
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 class Proxy:
-    def __init__(self, target_port, round_trip_s=0.0, bytes_per_s=None, *, host="127.0.0.1", port=0):
-        self._host, self._target, self.round_trip_s = host, target_port, round_trip_s
+    def __init__(self, target_port, round_trip_s=0.0, bytes_per_s=None, *, listening=True):
+        self._target, self.round_trip_s = target_port, round_trip_s
         #: In each direction. What exceeds it queues, as in a home router.
         self.bytes_per_s = bytes_per_s
         #: Both directions together.
@@ -15,20 +23,30 @@ class Proxy:
         self._writers = set()
         self._silenced = set()
         self._refusing = False
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._loop, self._server = _loop(), None
+        if listening:
+            self.listen()
+
+    def listen(self, host="127.0.0.1", port=0):
         self._server = self._do(asyncio.start_server(self._serve, host, port))
         self.port = self._server.sockets[0].getsockname()[1]
 
+    def stop_listening(self):
+        """Its address is closed, and what was on its way is lost."""
+        self._loop.call_soon_threadsafe(self._server.close)
+        self.drop_connections()
+
     def cut(self, *, refuse=False):
         """Reset every connection. With `refuse`, new ones too, until `restore`."""
+        self._refusing = refuse
+        self.drop_connections()
 
-        async def cut():
-            self._refusing = refuse
+    def drop_connections(self):
+        async def drop():
             for writer in list(self._writers):
                 writer.transport.abort()
 
-        self._do(cut())
+        self._do(drop())
 
     def silence(self):
         """The present connections pass nothing more, and never close. New ones are refused until `restore`."""
@@ -38,17 +56,20 @@ class Proxy:
         self._refusing = False
 
     def close(self):
-        self.cut(refuse=True)
-        self._loop.call_soon_threadsafe(self._server.close)
+        self._refusing = True
+        self.stop_listening()
 
     def _do(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(30)
 
     async def _serve(self, client_reader, client_writer):
-        if self._refusing:
+        try:
+            if self._refusing:
+                raise ConnectionRefusedError
+            server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._target)
+        except OSError:
             client_writer.transport.abort()
             return
-        server_reader, server_writer = await asyncio.open_connection(self._host, self._target)
         self._writers |= {client_writer, server_writer}
         await asyncio.gather(self._carry(client_reader, server_writer), self._carry(server_reader, client_writer))
         self._writers -= {client_writer, server_writer}

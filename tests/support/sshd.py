@@ -32,38 +32,48 @@ def keygen(path, passphrase=""):
 
 
 class Sshd:
+    user = USER
+    home = property(lambda self: self.root / "home")
+    authorized = property(lambda self: self.root / "authorized_keys")
+
     def __init__(self, root, *settings, **environ):
         self.root = Path(root)
-        self.home = self.root / "home"
-        self.home.mkdir(parents=True)
+        self.home.mkdir(parents=True, exist_ok=True)
         self.key, self.host_key = keygen(self.root / "key"), keygen(self.root / "host_key")
-        self.authorized = Path(shutil.copy(f"{self.key}.pub", self.root / "authorized_keys"))
         self.port, self.log = free_port(), self.root / "log"
-        environ = {
+        self._settings = settings
+        self._environ = {
             **NETWORK,
-            "HOME": self.home,
-            "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", Path.home() / ".cache" / "uv"),
             "UV_PYTHON_DOWNLOADS": "never",
             **{name: value for name, value in os.environ.items() if name.startswith("OPENBLAS")},
             **environ,
         }
-        lines = [
-            f"ListenAddress 127.0.0.1:{self.port}",
-            f"HostKey {self.host_key}",
-            f"AuthorizedKeysFile {self.authorized}",
-            "SetEnv " + " ".join(f'"{name}={value}"' for name, value in environ.items()),
-            *("PidFile none", "StrictModes no", "UsePAM no", "PermitRootLogin yes"),
-            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
-            *settings,
-        ]
-        (self.root / "sshd_config").write_text("\n".join(lines))
-        program = next(path for path in (Path("/usr/sbin/sshd"), _UNPACKED / "usr/sbin/sshd") if path.exists())
-        libraries = {"LD_LIBRARY_PATH": ":".join(map(str, _UNPACKED.glob("usr/lib/*-gnu")))}
-        self._process = subprocess.Popen(
-            [program, "-D", "-f", self.root / "sshd_config", "-E", self.log], env=libraries
-        )
+        self._start()
+
+    def _start(self):
+        self._process = self._spawn()
         until(lambda: listens(self.port) or self._process.poll() is not None)
         assert self._process.poll() is None, self.log.read_text()
+
+    def _spawn(self):
+        shutil.copy(f"{self.key}.pub", self.authorized)
+        cache = os.environ.get("UV_CACHE_DIR", Path.home() / ".cache" / "uv")
+        (self.root / "sshd_config").write_text(self._configuration(self.root, HOME=self.home, UV_CACHE_DIR=cache))
+        program = next(path for path in (Path("/usr/sbin/sshd"), _UNPACKED / "usr/sbin/sshd") if path.exists())
+        libraries = {"LD_LIBRARY_PATH": ":".join(map(str, _UNPACKED.glob("usr/lib/*-gnu")))}
+        return subprocess.Popen([program, "-D", "-f", self.root / "sshd_config", "-E", self.log], env=libraries)
+
+    def _configuration(self, keys, **environ):
+        lines = [
+            f"ListenAddress 127.0.0.1:{self.port}",
+            f"HostKey {keys}/host_key",
+            f"AuthorizedKeysFile {keys}/authorized_keys",
+            "SetEnv " + " ".join(f'"{name}={value}"' for name, value in (self._environ | environ).items()),
+            *("PidFile none", "StrictModes no", "UsePAM no", "PermitRootLogin yes"),
+            *("PasswordAuthentication no", "KbdInteractiveAuthentication no"),
+            *self._settings,
+        ]
+        return "\n".join(lines)
 
     def known_hosts_line(self, port=None):
         return f"[127.0.0.1]:{port or self.port} {Path(f'{self.host_key}.pub').read_text()}"
@@ -75,7 +85,7 @@ class Sshd:
         options = {
             "HostName": "127.0.0.1",
             "Port": port or self.port,
-            "User": USER,
+            "User": self.user,
             "IdentityFile": self.key,
             "UserKnownHostsFile": known,
             "GlobalKnownHostsFile": "/dev/null",
@@ -89,7 +99,8 @@ class Sshd:
         return path
 
     def folders(self):
-        return sorted(self.home.glob(".gpuext/gpuext-*"))
+        """A box's own come first. Any other holds only a link, at the path of an earlier box's project."""
+        return sorted(self.home.glob(".gpuext/gpuext-*"), key=lambda one: (not (one / "state").exists(), one))
 
     def logins(self):
         return self.log.read_text().count("Accepted publickey")

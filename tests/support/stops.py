@@ -1,6 +1,6 @@
 """Stop a cell at chosen steps, whichever box or kernel runs it. The count lives outside every box."""
 
-from .waiting import until
+from .waiting import new_signals, until
 
 _MODULE = """
 import json, os, pathlib, time
@@ -21,8 +21,7 @@ class Stops:
     """The cell does `from stops import step`, and calls it."""
 
     def __init__(self, laptop):
-        self._folder = laptop.root / "stops"
-        self._folder.mkdir()
+        self._folder = new_signals()
         (laptop.folder / "stops.py").write_text(_MODULE.format(folder=str(self._folder)))
         self.reset()
 
@@ -31,6 +30,7 @@ class Stops:
             path.unlink()
         for name in ("steps", *(f"die-{count}" for count in die), *(f"wait-{count}" for count in wait)):
             (self._folder / name).touch()
+        (self._folder / "steps").chmod(0o666)
 
     @property
     def count(self):

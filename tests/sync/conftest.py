@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from jupyter_gpuext.sync import index
+from jupyter_gpuext.sync.scan import index
 from tests.support.pair import Pair, write
 
 
@@ -13,3 +13,10 @@ def pair(tmp_path, monkeypatch):
     with contextlib.closing(Pair(tmp_path)) as pair:
         write(pair.laptop / "anchor", "anchor")
         yield pair
+
+
+@pytest.fixture(params=["up", "home"])
+def ends(request, pair):
+    """Where a file is written, and where it is to arrive."""
+    pair.flush()
+    return (pair.laptop, pair.box) if request.param == "up" else (pair.box, pair.laptop)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_gpuext.sync import index, stamps, tree
-from jupyter_gpuext.sync.index import Effort, Index
-from jupyter_gpuext.sync.watch import Watcher
-from jupyter_gpuext.sync.watch_inotify import InotifyWatcher
-from jupyter_gpuext.sync.watch_portable import PortableWatcher
+from jupyter_gpuext.sync import tree
+from jupyter_gpuext.sync.disk import stamps
+from jupyter_gpuext.sync.disk.watch import Watcher
+from jupyter_gpuext.sync.disk.watch_inotify import InotifyWatcher
+from jupyter_gpuext.sync.disk.watch_portable import PortableWatcher
+from jupyter_gpuext.sync.scan import index, reader
+from jupyter_gpuext.sync.scan.index import Effort, Index
 from tests.support.pair import files, write
 
 
@@ -82,7 +84,7 @@ def test_more_events_than_the_queue_holds(pair):
 def test_a_second_edit_within_one_tick_of_the_clock(pair, monkeypatch):
     """On a disk with no events and a clock that stands still, the stamp of both versions is the same."""
     monkeypatch.setattr(tree, "best_watcher", lambda: Watcher)
-    monkeypatch.setattr(index, "stamp_of", lambda info: info.st_size)
+    monkeypatch.setattr(reader, "stamp_of", lambda info: info.st_size)
     monkeypatch.setattr(stamps, "TICK_NS", 10**12)
     for text in ("first", "again"):
         write(pair.laptop / "file", text)
@@ -167,14 +169,14 @@ def test_a_folder_that_is_replaced_is_watched_again(pair):
 
 def test_a_save_reaches_the_box_unasked(pair):
     pair.flush()
-    pair.start_chores()
+    pair.start_background()
     write(pair.laptop / "d/saved", "saved")
     pair.until((pair.box / "d/saved").exists)
 
 
 def test_a_small_file_that_is_still_open_waits_for_the_end_of_the_cell(pair, monkeypatch):
-    monkeypatch.setattr(index, "REST_S", 1000)
-    monkeypatch.setattr(index, "LONGEST_WAIT_S", 1000)
+    monkeypatch.setattr(reader, "REST_S", 1000)
+    monkeypatch.setattr(reader, "LONGEST_WAIT_S", 1000)
     pair.flush()
     with open(pair.box / "anchor", "wb", buffering=0) as file:
         file.write(b"half")
@@ -183,14 +185,14 @@ def test_a_small_file_that_is_still_open_waits_for_the_end_of_the_cell(pair, mon
         pair.after_cell()
         assert files(pair.laptop) == {"anchor": "half"}
         file.write(b" and more")
-        monkeypatch.setattr(index, "LONGEST_WAIT_S", -1)  # a log never rests
+        monkeypatch.setattr(reader, "LONGEST_WAIT_S", -1)  # a log never rests
         pair.flush()
         assert files(pair.laptop) == {"anchor": "half and more"}
 
 
 def test_what_a_barrier_saw_and_left_follows_in_the_background(pair):
     pair.flush()
-    pair.start_chores()
+    pair.start_background()
     write(pair.box / "result", "result")
     for side in (pair.laptop, pair.box):  # the conflict makes the barrier look at the box
         write(side / "anchor", side.name)

@@ -12,9 +12,10 @@ import pytest
 
 from jupyter_gpuext.link.peer import LinkLost
 from jupyter_gpuext.model.errors import Damaged, GpuextError, Refused, UsageError
-from jupyter_gpuext.sync import agreed, index, reasons
-from jupyter_gpuext.sync.ignore import IgnoreRules
-from jupyter_gpuext.sync.survey import survey
+from jupyter_gpuext.sync import agreed, reasons
+from jupyter_gpuext.sync.disk.ignore import IgnoreFile
+from jupyter_gpuext.sync.scan import index
+from jupyter_gpuext.sync.scan.folder_size import measure_folder
 from tests.support.pair import Pair, contents, files, write
 
 
@@ -110,7 +111,7 @@ def test_too_many_files_are_refused(pair, monkeypatch):
         pair.flush()
     write(pair.laptop / "data/more", "")
     with pytest.raises(Refused, match=r"more than 3 files.* in \.gpuignore"):
-        survey(pair.laptop, IgnoreRules())
+        measure_folder(pair.laptop, IgnoreFile(pair.laptop))
     write(pair.laptop / ".gpuignore", "/[0-9]\ndata")
     pair.flush()
     assert files(pair.box).keys() == {"anchor", ".gpuignore"}
@@ -146,7 +147,7 @@ def test_the_run_bit_alone_moves_no_content(pair):
 
 
 def test_a_laptop_without_a_run_bit_leaves_the_boxs_alone(pair, monkeypatch):
-    monkeypatch.setattr("jupyter_gpuext.sync.side.POSIX", False)
+    monkeypatch.setattr("jupyter_gpuext.sync.rounds.side.POSIX", False)
     pair.flush()
     (pair.box / "anchor").chmod(0o755)
     write(pair.laptop / "anchor", "edited")
@@ -228,7 +229,7 @@ def test_a_git_checkout_of_thousands_of_files(pair):
         git("add", "-A")
         git("commit", "-m", branch)
     pair.flush()
-    pair.start_chores()
+    pair.start_background()
     with subprocess.Popen(["git", "checkout", "-q", "old"], cwd=pair.laptop) as checkout:
         pair.until(lambda: checkout.poll() is not None)
     pair.before_cell()

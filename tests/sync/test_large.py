@@ -12,11 +12,14 @@ import pytest
 
 from jupyter_gpuext.link import window
 from jupyter_gpuext.link.peer import LinkLost
-from jupyter_gpuext.sync import index, patrol, reasons, staging, stamps
+from jupyter_gpuext.protocol.entries import BARRIER_BYTES
+from jupyter_gpuext.sync import reasons
+from jupyter_gpuext.sync.disk import stamps
 from jupyter_gpuext.sync.engine import IN_BETWEEN
-from jupyter_gpuext.sync.entry import BARRIER_BYTES
-from jupyter_gpuext.sync.index import Effort
-from jupyter_gpuext.sync.rounds import Goal
+from jupyter_gpuext.sync.rounds.runner import Goal
+from jupyter_gpuext.sync.scan import background, reader
+from jupyter_gpuext.sync.scan.index import Effort
+from jupyter_gpuext.sync.write import staging
 from tests.support.pair import write
 
 MB = 1_000_000
@@ -30,13 +33,7 @@ EDITS = {
 }
 
 
-@pytest.fixture(params=["up", "home"])
-def ends(request, pair):
-    """Where a file is written, and where it is to arrive."""
-    pair.flush()
-    return (pair.laptop, pair.box) if request.param == "up" else (pair.box, pair.laptop)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("data", [NOISE[: 9 * MB], TABLE], ids=["noise", "table"])
 def test_an_edit_travels_as_a_delta(pair, ends, data, edit):
@@ -74,7 +71,7 @@ def test_a_rename_moves_no_content(pair, ends):
     for old, new in (("data", "moved"), ("moved/weights", "weights"), ("moved/0", "moved/1")):
         (ends[0] / old).rename(ends[0] / new)
         pair.flush()
-        assert pair.is_level() and pair.bytes.total() == 0 and not pair.engine.brake.held
+        assert pair.is_level() and pair.bytes.total() == 0 and not pair.engine.mass_deletion.held
 
 
 def test_a_copy_moves_next_to_no_content(pair, ends):
@@ -125,7 +122,7 @@ def test_a_file_that_changes_while_it_travels_is_never_torn(pair):
 
 
 def test_a_file_that_is_still_being_written_comes_later(pair, ends, monkeypatch):
-    monkeypatch.setattr(index, "REST_S", 1000)
+    monkeypatch.setattr(reader, "REST_S", 1000)
     write(ends[0] / "weights", "the last good one")
     pair.flush()
     with open(ends[0] / "weights", "wb", buffering=0) as file:
@@ -178,15 +175,14 @@ def test_cells_and_their_files_pass_a_download_that_is_stuck(pair):
     go = asyncio.Event()
     pair.before_call = lambda method: method == "sync.read_unread" and go.wait()
     write(pair.box / "weights", NOISE[: 20 * MB])
-    real_write = pair.local.methods["sync.write"]
+    waiting = []
 
-    async def slow_disk(frame):
-        waiting.append(frame)
+    async def slow_disk():
+        waiting.append(True)
         await go.wait()
-        return await real_write(frame)
 
-    waiting, pair.local.methods["sync.write"] = [], slow_disk
-    pair.start_chores()
+    pair.before_local_call = lambda method: method == "sync.write" and slow_disk()
+    pair.start_background()
     pair.engine.box_has_news()
     pair.until(lambda: waiting)
     write(pair.laptop / "in", "in")
@@ -242,7 +238,7 @@ def test_a_cell_does_not_take_an_older_version_that_was_under_way_for_the_saved_
     versions, go = [NOISE[:MB], NOISE[-MB:]], asyncio.Event()
     pair.before_call = lambda method: method == "sync.seal" and go.wait()
     write(pair.laptop / "data", versions[0])
-    pair.start_chores()
+    pair.start_background()
     pair.until(lambda: "sync.seal" in pair.calls)
     write(pair.laptop / "data", versions[1])
     pair.run(pair.engine._rounds.run(IN_BETWEEN))
@@ -256,7 +252,7 @@ def test_a_restart_reads_no_large_file_again(pair, monkeypatch):
     pair.flush()
     pair.flush(Effort.BARRIER)
     pair.restart_hub()
-    for module in (index, patrol):
+    for module in (reader, background):
         real = module.hash_file
         monkeypatch.setattr(
             module, "hash_file", lambda path, size, *_, real=real: real(path, size) if size < MB else 1 / 0
@@ -270,15 +266,16 @@ def test_a_save_that_was_undone_while_it_travelled_does_not_land_during_a_cell(p
     write(pair.laptop / "data", versions[0])
     pair.flush()
     pair.forget_traffic()
+    inode = (pair.box / "data").stat().st_ino
     pair.before_call = lambda method: method == "sync.seal" and go.wait()
     write(pair.laptop / "data", versions[1])
-    pair.start_chores()
+    pair.start_background()
     pair.until(lambda: "sync.seal" in pair.calls)
     write(pair.laptop / "data", versions[0])
     pair.before_cell()
     go.set()
-    pair.until(lambda: not pair.engine._push._hauls)
-    assert "sync.apply" not in pair.calls and (pair.box / "data").read_bytes() == versions[0]
+    pair.until(lambda: not pair.engine._push.transfers.running)
+    assert (pair.box / "data").stat().st_ino == inode and (pair.box / "data").read_bytes() == versions[0]
 
 
 def test_a_large_file_in_place_of_a_folder_waits_until_that_is_emptied(pair):
@@ -287,16 +284,16 @@ def test_a_large_file_in_place_of_a_folder_waits_until_that_is_emptied(pair):
     shutil.rmtree(pair.box / "model")
     write(pair.box / "model", NOISE[:MB])
     pair.run(pair.engine._rounds.run(Goal(Effort.BARRIER, pulls=False)))
-    for chore in pair.engine.chores()[3:]:  # those that carry large files
-        if chore.is_due():
-            pair.run(chore.work())
+    for step in pair.engine.background_steps()[4:]:  # those that carry large files
+        if step.is_due():
+            pair.run(step.work())
     pair.flush()
     assert not pair.conflicts and (pair.laptop / "model").read_bytes() == NOISE[:MB]
 
 
 def test_a_large_file_is_hashed_where_no_thread_can_be_started(tmp_path):
     write(tmp_path / "large", NOISE)
-    code = f"from jupyter_gpuext.sync.stamps import hash_file; print(hash_file('large', {len(NOISE)}))"
+    code = f"from jupyter_gpuext.sync.disk.stamps import hash_file; print(hash_file('large', {len(NOISE)}))"
     no_such_stack = {**os.environ, "RUST_MIN_STACK": str(1 << 60)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=no_such_stack, capture_output=True, text=True)
     assert done.stdout.strip() == stamps.digest_of(NOISE), done.stderr

@@ -5,10 +5,10 @@ import os
 import pytest
 import zstandard
 
-from jupyter_gpuext.link.frames import Frame
 from jupyter_gpuext.model.errors import ProtocolError
-from jupyter_gpuext.sync.entry import FILE, Change, Entry
-from jupyter_gpuext.sync.stamps import digest_of
+from jupyter_gpuext.protocol.entries import FILE, Change, Entry
+from jupyter_gpuext.protocol.frames import Frame
+from jupyter_gpuext.sync.disk.stamps import digest_of
 from tests.support.pair import files, write
 
 

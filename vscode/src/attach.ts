@@ -1,5 +1,13 @@
-import { agreesToPlan, asksResumeOrFresh, askPlace, isPlace } from "@jupyter-gpuext/hub-client";
-import type { Following, Outcome, Schemas, Session } from "@jupyter-gpuext/hub-client";
+import {
+  askPlace,
+  Declined,
+  flagFields,
+  flagWord,
+  followingHints,
+  isPlace,
+  priceConsent,
+} from "@jupyter-gpuext/hub-client";
+import type { Following, HintHandlers, Outcome, Schemas, Session } from "@jupyter-gpuext/hub-client";
 import { randomBytes } from "node:crypto";
 import { realpathSync } from "node:fs";
 import { basename, dirname } from "node:path";
@@ -9,33 +17,41 @@ import type { Hub } from "./hub.js";
 import { hasJupyter, kernelOf, runMagic } from "./jupyter.js";
 import { pickOffer } from "./offer-pick.js";
 import type { Choice } from "./offer-pick.js";
-import { chosen, Declined } from "./ui.js";
+import type { Sessions } from "./sessions.js";
+import { chosen } from "./ui.js";
 import type { Ui } from "./ui.js";
 
-export type Flag = "dry_run" | "resume" | "fresh";
-export type Said = Pick<Outcome, "message" | "warnings"> & Partial<Outcome>;
 /** One `attach`, by whichever way leads to the notebook or the folder. */
-export type Attempt = (flag: Flag | undefined, following: Required<Following>) => Promise<Said>;
+export type Attempt = (flags: string[], following: Required<Following>) => Promise<Outcome>;
 
 /** A rental is planned first, so that the user agrees to the price as it is now. */
-export async function attachWithConsent(ui: Ui, name: string, rents: boolean, attempt: Attempt): Promise<Said> {
-  const run = (title: string, flag?: Flag) => ui.follow(title, (following) => attempt(flag, following), true);
-  const plan = async () => (await run("Checking the price", "dry_run")).message;
-  if (rents) await agreesToPlan(plan, (text) => ui.agree(`Rent a GPU for ${name}?`, text, "Rent")); // a no is thrown
-  const said = await run(`Attaching ${name}`).catch(async (error: Error) => {
-    if (!asksResumeOrFresh(error)) throw error;
-    const way = await ui.agree(`${name} has a session`, error.message, "Resume", "Start Fresh");
-    return run(`Attaching ${name}`, way === "Resume" ? "resume" : "fresh");
-  });
-  ui.tell(said);
-  return said;
+export async function attachWithConsent(
+  ui: Ui,
+  hintHandlers: (title: string) => HintHandlers,
+  name: string,
+  rents: boolean,
+  attempt: Attempt,
+): Promise<Outcome> {
+  const run = (title: string, flags: string[]) => ui.follow(title, (following) => attempt(flags, following), true);
+  const checkPrice = priceConsent(
+    () => run("Checking the price", ["dry_run"]),
+    ({ message }) => ui.agree(`Rent a GPU for ${name}?`, message, "Rent"),
+  );
+  const attach = async (flags: string[]) => {
+    if (rents) await checkPrice();
+    return run(`Attaching ${name}`, flags);
+  };
+  const outcome = await followingHints(attach, hintHandlers(`Could not attach ${name}`));
+  ui.tell(outcome);
+  return outcome;
 }
 
+/** Attaches a notebook or a folder, after asking where to. */
 export class Attacher {
   constructor(
     private readonly ui: Ui,
     private readonly hub: Hub,
-    private readonly addKey: (provider: string) => Promise<void>,
+    private readonly sessions: Pick<Sessions, "addKey" | "hintHandlers">,
   ) {}
 
   /** Through Microsoft's extension. False if it has no kernel for this notebook, and our own is to run its cells. */
@@ -52,10 +68,10 @@ export class Attacher {
     }
     const name = basename(notebook.uri.path);
     const choice = await this.choose(name, target);
-    const options = Object.entries(this.options(choice)).flatMap(([key, value]) => [flagOf(key), value]);
+    const options = Object.entries(this.options(choice)).flatMap(([key, value]) => [flagWord(key), value]);
     const words = ["attach", ...(choice.offer ? ["--offer", choice.offer.id] : [choice.target ?? ""]), ...options];
-    await attachWithConsent(this.ui, name, !!choice.offer, (flag, following) =>
-      runMagic(vscode, kernel, this.hub.store, flag ? [...words, flagOf(flag)] : words, following),
+    await attachWithConsent(this.ui, this.sessions.hintHandlers, name, !!choice.offer, (flags, following) =>
+      runMagic(vscode, kernel, this.hub.store, [...words, ...flags.map(flagWord)], following),
     );
     return true;
   }
@@ -83,8 +99,12 @@ export class Attacher {
     const { context, secrets } = await this.hub.start(true);
     const wish = { target: choice.target, offer: choice.offer?.id, options: this.options(choice) };
     const request = { ...place, ...wish, context, secrets: variables(secrets) };
-    const { session } = await attachWithConsent(this.ui, name, !!choice.offer, (flag, following) =>
-      this.hub.client.attach(flag ? { ...request, [flag]: true } : request, following),
+    const { session } = await attachWithConsent(
+      this.ui,
+      this.sessions.hintHandlers,
+      name,
+      !!choice.offer,
+      (flags, following) => this.hub.client.attach({ ...request, ...flagFields(flags) }, following),
     );
     await this.hub.store.refresh();
     return chosen(session);
@@ -98,7 +118,7 @@ export class Attacher {
       return chosen(await askPlace(choice.target, ask));
     }
     const { offer } = choice;
-    if (offer?.needs?.startsWith("gpuext login")) await this.addKey(offer.provider);
+    if (offer?.needs_login) await this.sessions.addKey(offer.provider);
     else if (offer?.needs) {
       this.ui.warn(`Renting that needs ${offer.needs}.`);
       throw new Declined();
@@ -110,8 +130,4 @@ export class Attacher {
     const idle = this.ui.vscode.workspace.getConfiguration("gpuext").get<string>("idle", "");
     return { ...(idle ? { idle } : {}), ...(maxPrice ? { max_price: maxPrice } : {}), ...(gpus ? { gpus } : {}) };
   }
-}
-
-function flagOf(name: string): string {
-  return `--${name.replaceAll("_", "-")}`;
 }

@@ -16,6 +16,8 @@ export interface Reply {
   status: string;
   ename?: string;
   evalue?: string;
+  /** The hub is out of reach, and the cell may well be running. */
+  isCut?: boolean;
 }
 
 export interface Listener {
@@ -37,28 +39,44 @@ type Head =
   | { kind: "prompt"; prompt: Prompt }
   | { kind: "welcome" | "away" | "answered" };
 
+interface Unfinished {
+  /** By kind, what is sent again on a new connection. */
+  heads: Map<string, Record<string, unknown>>;
+  end(reply: Reply): void;
+}
+
 /** A session's WebSocket. It reconnects, sends what is unfinished again, and hands each record over once. */
 export class CellSocket {
+  isClosed = false;
   private socket?: Socket;
   private isConnecting = false;
-  private isClosed = false;
   private failures = 0;
   private pieces: Buffer[] = [];
   private question?: string;
   private readonly cursors: Record<string, number> = {};
-  private readonly unfinished = new Map<string, { frames: Map<string, Buffer>; end(reply: Reply): void }>();
+  private readonly unfinished = new Map<string, Unfinished>();
 
   constructor(
     private readonly open: () => Promise<{ socket: Socket; hello: object }>,
     private readonly listener: Listener,
   ) {}
 
-  run(id: string, code: string, count: number): Promise<Reply> {
+  get isOpen(): boolean {
+    return !!this.socket && !this.isClosed;
+  }
+
+  /** With `after`, it waits on the box for that request, and runs only if that succeeds. */
+  run(
+    id: string,
+    code: string,
+    count: number,
+    { cellId, after }: { cellId?: string; after?: string } = {},
+  ): Promise<Reply> {
     const header = { msg_id: id, msg_type: "execute_request", session: "vscode", username: "", version: "5.3" };
     const content = { code, silent: false, store_history: true, allow_stdin: true, user_expressions: {} };
     return new Promise((end) => {
-      this.unfinished.set(id, { frames: new Map(), end });
-      this.send(id, { kind: "request", header, metadata: { gpuext_count: count }, content });
+      this.unfinished.set(id, { heads: new Map(), end });
+      this.send(id, { kind: "request", header, metadata: { gpuext_count: count, cellId }, content, after });
       void this.connect();
     });
   }
@@ -82,9 +100,10 @@ export class CellSocket {
       socket.on("close", () => this.lost("The hub does not answer."));
       socket.on("message", (data: Buffer) => this.receive(data));
       socket.on("open", () => {
-        [this.socket, this.isConnecting] = [socket, false];
+        this.socket = socket;
+        this.isConnecting = false;
         socket.send(encode({ kind: "hello", protocol: PROTOCOL, cursors: this.cursors, ...hello }));
-        for (const { frames } of this.unfinished.values()) frames.forEach((frame) => socket.send(frame));
+        for (const { heads } of this.unfinished.values()) heads.forEach((head) => socket.send(encode(head)));
         if (this.isClosed) socket.close();
       });
     } catch (error) {
@@ -94,24 +113,26 @@ export class CellSocket {
   }
 
   private lost(why: string): void {
-    [this.socket, this.isConnecting] = [undefined, false];
+    this.socket = undefined;
+    this.isConnecting = false;
     if (++this.failures > MOST_FAILURES) {
       this.failures = 0;
-      this.failAll(why);
+      this.failAll(why, true);
     }
     if (this.unfinished.size) setTimeout(() => void this.connect(), RETRY_MS);
   }
 
-  private failAll(why: string): void {
-    for (const id of [...this.unfinished.keys()]) {
-      this.handle({ kind: "done", id, failed: true, reply: { status: "error", ename: "GpuextError", evalue: why } });
+  /** Only the first shows why. */
+  private failAll(why: string, isCut = false): void {
+    for (const [index, id] of [...this.unfinished.keys()].entries()) {
+      const reply = { status: index ? "aborted" : "error", ename: "GpuextError", evalue: why, isCut };
+      this.handle({ kind: "done", id, failed: !index, reply });
     }
   }
 
   private send(request: string, head: { kind: string } & Record<string, unknown>): void {
-    const frame = encode(head);
-    this.unfinished.get(request)?.frames.set(head.kind, frame);
-    this.socket?.send(frame);
+    this.unfinished.get(request)?.heads.set(head.kind, head);
+    this.socket?.send(encode(head));
   }
 
   private receive(data: Buffer): void {
@@ -141,6 +162,9 @@ export class CellSocket {
       if (head.failed && head.reply) listener.output(head.id, "error", head.reply);
       this.unfinished.get(head.id)?.end(head.reply ?? { status: "error" });
       this.unfinished.delete(head.id);
+      // A new hub knows nothing of a cell that has ended.
+      const next = [...this.unfinished.values()][0]?.heads.get("request");
+      if (next?.after === head.id && head.reply?.status === "ok") delete next.after;
     } else if (head.kind === "input" && head.question !== this.question) {
       const { id, question, content } = head;
       this.question = question;

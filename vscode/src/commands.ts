@@ -1,3 +1,4 @@
+import { followingHints } from "@jupyter-gpuext/hub-client";
 import type { Session } from "@jupyter-gpuext/hub-client";
 import { realpathSync } from "node:fs";
 import type { NotebookDocument, OutputChannel } from "vscode";
@@ -65,7 +66,9 @@ export function commands(parts: Parts): Record<string, Command> {
     const kernel = await kernelOf(ui.vscode, notebook.uri);
     if (!kernel) throw new Error("This notebook is not attached.");
     await hub.start();
-    ui.tell(await ui.follow("Detaching", (following) => runMagic(ui.vscode, kernel, hub.store, ["detach"], following)));
+    const attempt = () =>
+      ui.follow("Detaching", (following) => runMagic(ui.vscode, kernel, hub.store, ["detach"], following));
+    ui.tell(await followingHints(attempt, sessions.hintHandlers("Could not detach")));
   }
 
   function report(text: string): void {

@@ -1,19 +1,18 @@
-import { messageOf } from "@jupyter-gpuext/hub-client";
-import { randomUUID } from "node:crypto";
+import { Declined, MissedOutput } from "@jupyter-gpuext/hub-client";
 import type { Memento, NotebookCell, NotebookController, NotebookDocument, OutputChannel } from "vscode";
 import WebSocket from "ws";
 import type { Attacher } from "./attach.js";
+import { CellQueue, fail, refusalOf } from "./cell-queue.js";
 import { CellSocket } from "./cell-socket.js";
 import { variables } from "./hub.js";
 import type { Hub } from "./hub.js";
-import { CellOutputs } from "./outputs.js";
-import { Declined, plain } from "./ui.js";
+import { NotebookPage } from "./notebook-page.js";
+import { plain } from "./ui.js";
 import type { Ui } from "./ui.js";
 
 const ID = "gpuext";
-const ON_THE_LAPTOP = /^\s*(%gpu\b|%%local\b)/m;
-const NO_LAPTOP_KERNEL =
-  "The GPU session kernel has no kernel on the laptop for %gpu or %%local. Use the GPU commands.";
+/** VS Code also interrupts a notebook that is being closed, a moment before it says that it is. */
+const CLOSING_MS = 300;
 
 /** It outlives the window, so that the next one goes on with the same session. */
 interface Tie {
@@ -23,14 +22,16 @@ interface Tie {
 
 interface Link {
   socket: CellSocket;
-  running?: { id: string; outputs: CellOutputs };
+  queue: CellQueue;
+  missed: MissedOutput;
+  dispose(): void;
 }
 
 /** The kernel named "GPU session": one more client of the hub's session WebSocket. */
 export class Controller {
   private readonly controller: NotebookController;
   private readonly links = new Map<string, Link>();
-  /** By notebook: the end of its last cell, which says whether the next may run. */
+  /** By notebook: an attach or a hand-over of cells that is under way, which says whether later cells may run. */
   private readonly queues = new Map<string, Promise<boolean>>();
 
   constructor(
@@ -43,11 +44,13 @@ export class Controller {
     this.controller = ui.vscode.notebooks.createNotebookController(ID, "jupyter-notebook", "GPU session");
     Object.assign(this.controller, { supportedLanguages: ["python"], supportsExecutionOrder: true });
     this.controller.description = "Cells run on a rented GPU";
-    this.controller.executeHandler = (cells) => cells.forEach((cell) => this.enqueue(cell));
-    this.controller.interruptHandler = (notebook) => {
-      const link = this.links.get(keyOf(notebook));
-      if (link?.running) link.socket.interrupt(link.running.id);
-    };
+    this.controller.executeHandler = (cells, notebook) => this.enqueue(cells, notebook);
+    this.controller.interruptHandler = (notebook) => void setTimeout(() => this.interrupt(notebook), CLOSING_MS);
+    this.controller.onDidChangeSelectedNotebooks(({ notebook, selected }) => {
+      if (selected)
+        this.restore(notebook).catch(() => undefined); // the next cell says what is wrong with the hub
+      else this.unlink(notebook);
+    });
   }
 
   async sessionOf(notebook: NotebookDocument): Promise<string | undefined> {
@@ -72,13 +75,34 @@ export class Controller {
 
   forget(notebook: NotebookDocument): void {
     this.links.get(keyOf(notebook))?.socket.close();
-    this.links.delete(keyOf(notebook));
     void this.memory.update(keyOf(notebook), undefined);
   }
 
   dispose(): void {
-    this.links.forEach((link) => link.socket.close());
+    this.links.forEach((link) => link.dispose());
     this.controller.dispose();
+  }
+
+  private unlink(notebook: NotebookDocument): void {
+    this.links.get(keyOf(notebook))?.dispose();
+    this.links.delete(keyOf(notebook));
+  }
+
+  private interrupt(notebook: NotebookDocument): void {
+    const link = notebook.isClosed ? undefined : this.links.get(keyOf(notebook));
+    if (link?.missed.isFollowing) link.missed.interrupt().catch((error: Error) => this.ui.warn(error.message));
+    if (link?.queue.running) link.socket.interrupt(link.queue.running);
+  }
+
+  /** Also from a session that has ended since. A notebook that never had one starts no hub. */
+  private async restore(notebook: NotebookDocument): Promise<void> {
+    const tie = this.memory.get<Tie>(keyOf(notebook));
+    if (!tie) return;
+    await this.hub.start();
+    if (notebook.isClosed) return;
+    const { missed, socket } = this.link(notebook, tie);
+    await missed.use(tie.session);
+    if (missed.isFollowing && (await this.tieInUse(notebook))) await socket.connect(); // for a cell's `input()`
   }
 
   private async tie(notebook: NotebookDocument, target?: string): Promise<Tie> {
@@ -99,20 +123,20 @@ export class Controller {
     return undefined;
   }
 
-  private enqueue(cell: NotebookCell): void {
-    const [key, execution] = [keyOf(cell.notebook), this.controller.createNotebookCellExecution(cell)];
+  private enqueue(cells: NotebookCell[], notebook: NotebookDocument): void {
+    const key = keyOf(notebook);
+    const executions = cells.map((cell) => this.controller.createNotebookCellExecution(cell));
     const turn = (this.queues.get(key) ?? Promise.resolve(true)).then(async (mayRun) => {
-      if (!mayRun) {
-        execution.end(undefined);
+      try {
+        if (!mayRun) throw new Declined();
+        const { queue } = await this.linkInUse(notebook, cells[0]?.document.getText() ?? "");
+        for (const execution of executions) queue.add(execution);
+        return true;
+      } catch (error) {
+        if (executions[0] && !(error instanceof Declined)) fail(this.ui.vscode, executions.shift()!, error);
+        for (const execution of executions) execution.end(undefined);
         return false;
       }
-      execution.start(Date.now());
-      execution.executionOrder =
-        1 + Math.max(0, ...cell.notebook.getCells().map((one) => one.executionSummary?.executionOrder ?? 0));
-      await execution.clearOutput();
-      const succeeded = await this.run(cell, new CellOutputs(this.ui.vscode, execution), execution.executionOrder);
-      execution.end(succeeded, Date.now());
-      return succeeded;
     });
     this.queueUp(key, turn);
   }
@@ -123,25 +147,22 @@ export class Controller {
     void last.then(() => this.queues.get(key) === last && this.queues.delete(key));
   }
 
-  private async run(cell: NotebookCell, outputs: CellOutputs, count: number): Promise<boolean> {
-    try {
-      const [{ notebook }, code] = [cell, cell.document.getText()];
-      if (ON_THE_LAPTOP.test(code)) throw new Error(NO_LAPTOP_KERNEL);
-      const link =
-        this.links.get(keyOf(notebook)) ??
-        this.link(notebook, (await this.tieInUse(notebook)) ?? (await this.tie(notebook)));
-      link.running = { id: randomUUID(), outputs };
-      const { status } = await link.socket.run(link.running.id, code, count);
-      link.running = undefined;
-      return status === "ok";
-    } catch (error) {
-      if (!(error instanceof Declined)) outputs.add("error", { ename: "GpuextError", evalue: messageOf(error) });
-      return false;
-    }
+  private async linkInUse(notebook: NotebookDocument, code: string): Promise<Link> {
+    const known = this.links.get(keyOf(notebook));
+    if (known?.socket.isOpen || known?.queue.running) return known;
+    const refusal = refusalOf(code); // nothing is rented for it
+    if (refusal) throw refusal;
+    const tie = (await this.tieInUse(notebook)) ?? (await this.tie(notebook));
+    const link = this.link(notebook, tie);
+    await link.missed.use(tie.session);
+    return link;
   }
 
   private link(notebook: NotebookDocument, { session, relay }: Tie): Link {
-    const { window } = this.ui.vscode;
+    const known = this.links.get(keyOf(notebook));
+    if (known && !known.socket.isClosed) return known;
+    this.unlink(notebook);
+    const { window, workspace } = this.ui.vscode;
     const open = async () => {
       const { context } = await this.hub.start();
       const { url, headers } = await this.hub.endpoint(`/sessions/${session}/cells`, "ws");
@@ -151,21 +172,31 @@ export class Controller {
         hello: { relay, environ: context.environ, secrets },
       };
     };
-    const link: Link = {
-      socket: new CellSocket(open, {
-        output: (request, type, content) => {
-          if (request === link.running?.id) link.running.outputs.add(type, content);
-          else this.log.append(content.text ?? (content.ename ? `${content.ename}: ${content.evalue}\n` : ""));
-        },
-        input: async (prompt, password) =>
-          window.showInputBox({ prompt: plain(prompt), password, ignoreFocusOut: true }),
-        notice: (text) =>
-          link.running ? link.running.outputs.add("stream", { name: "stderr", text: `${text}\n` }) : this.ui.warn(text),
-        progress: (text) => window.setStatusBarMessage(text, 2000),
-        prompt: (prompt) => void this.ui.answer(prompt),
-        dismissed: () => this.links.get(keyOf(notebook)) === link && this.forget(notebook),
-      }),
-    };
+    const page = new NotebookPage(this.ui, this.controller, notebook);
+    const missed = new MissedOutput(this.hub.client, page);
+    const socket: CellSocket = new CellSocket(open, {
+      output: (request, type, content) => {
+        if (queue.output(request, type, content) || missed.covers(request)) return;
+        this.log.append(content.text ?? (content.ename ? `${content.ename}: ${content.evalue}\n` : ""));
+      },
+      input: async (prompt, password) => window.showInputBox({ prompt: plain(prompt), password, ignoreFocusOut: true }),
+      notice: (text) =>
+        queue.output(queue.running, "stream", { name: "stderr", text: `${text}\n` }) || this.ui.warn(text),
+      progress: (text) => window.setStatusBarMessage(text, 2000),
+      prompt: (prompt) => void this.ui.answer(prompt),
+      dismissed: () => this.links.get(keyOf(notebook)) === link && this.forget(notebook),
+    });
+    const queue = new CellQueue(this.ui.vscode, socket, missed);
+    let noteSaved: (() => void) | undefined;
+    const parts = [
+      workspace.onWillSaveNotebookDocument((event) => event.notebook === notebook && (noteSaved = missed.saving())),
+      workspace.onDidSaveNotebookDocument((saved) => saved === notebook && noteSaved?.()),
+      workspace.onDidChangeNotebookDocument((event) => event.notebook === notebook && missed.changed()),
+      workspace.onDidCloseNotebookDocument((closed) => closed === notebook && this.unlink(notebook)),
+      { dispose: this.hub.store.subscribe((event) => event?.type === "state" && missed.sessionChanged(event.session)) },
+      ...[missed, page, queue, { dispose: () => socket.close() }],
+    ];
+    const link: Link = { socket, queue, missed, dispose: () => parts.forEach((part) => void part.dispose()) };
     this.links.set(keyOf(notebook), link);
     return link;
   }

@@ -16,11 +16,9 @@ export function activate(context: vscode.ExtensionContext): void {
   const hub = new Hub(() => startProgram(vscode, execute), context.globalState);
   const ui = new Ui(vscode, hub.client);
   const sessions = new Sessions(ui, hub);
-  const attacher = new Attacher(ui, hub, sessions.addKey);
-  const [reports, late] = [
-    vscode.window.createOutputChannel("GPU"),
-    vscode.window.createOutputChannel("GPU: Late Output"),
-  ];
+  const attacher = new Attacher(ui, hub, sessions);
+  const reports = vscode.window.createOutputChannel("GPU");
+  const late = vscode.window.createOutputChannel("GPU: Late Output");
   const controller = new Controller(ui, hub, attacher, context.workspaceState, late);
   const terminals = new Terminals(ui, hub, sessions, attacher);
   const fail = (error: unknown) => void reportFailure(vscode, error, context.asAbsolutePath("dist"));

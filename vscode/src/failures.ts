@@ -1,8 +1,8 @@
-import { messageOf } from "@jupyter-gpuext/hub-client";
+import { Declined, messageOf } from "@jupyter-gpuext/hub-client";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { AWAY_FROM_FOLDER, NotInstalled } from "./program.js";
-import { Declined, plain } from "./ui.js";
+import { plain } from "./ui.js";
 import type { Api } from "./ui.js";
 
 /** `wheels` is the folder with the package that came with the extension, so that no index is asked for that name. */

@@ -1,5 +1,5 @@
-import { lacksMagic, magicLine, warningsAmong } from "@jupyter-gpuext/hub-client";
-import type { Following, HubStore } from "@jupyter-gpuext/hub-client";
+import { magicLine, magicOutcome, messageOf } from "@jupyter-gpuext/hub-client";
+import type { Following, HubStore, Outcome } from "@jupyter-gpuext/hub-client";
 import type { Jupyter, Kernel } from "@vscode/jupyter-extension";
 import type { Uri } from "vscode";
 import type { Api } from "./ui.js";
@@ -7,8 +7,6 @@ import type { Api } from "./ui.js";
 const EXTENSION = "ms-toolsai.jupyter";
 const TOO_OLD =
   "This needs a newer Jupyter extension, one with its kernel API. Update it, or type `%gpu attach` in a cell.";
-const NOT_INSTALLED =
-  "The notebook's kernel does not know `%gpu`. Install jupyter-gpuext in its environment, and restart it.";
 const FIRST_YEAR = 2024;
 
 export function hasJupyter(vscode: Api): boolean {
@@ -34,25 +32,25 @@ export async function runMagic(
   store: Pick<HubStore, "subscribe">,
   words: string[],
   { onEvent, signal }: Required<Following>,
-): Promise<{ message: string; warnings: string[] }> {
-  const [cancelling, printed] = [new vscode.CancellationTokenSource(), { stdout: "", stderr: "" }];
+): Promise<Outcome> {
+  const code = magicLine(...words, "--ask-elsewhere");
+  const cancelling = new vscode.CancellationTokenSource();
   signal.addEventListener("abort", () => cancelling.cancel());
   const unsubscribe = store.subscribe(
-    (event) => event && ["prompt", "progress"].includes(event.type) && onEvent(event),
+    (event) => event && ["prompt", "progress", "notice"].includes(event.type) && onEvent(event),
   );
+  let stdout = "";
+  let failure: string | undefined;
   try {
-    for await (const output of kernel.executeCode(magicLine(...words, "--ask-elsewhere"), cancelling.token)) {
-      for (const { mime, data } of output.items) {
-        const stream = /\.(stdout|stderr)$/.exec(mime)?.[1] as keyof typeof printed | undefined;
-        if (stream) printed[stream] += new TextDecoder().decode(data);
-      }
+    for await (const { items } of kernel.executeCode(code, cancelling.token)) {
+      for (const { mime, data } of items) if (mime.endsWith(".stdout")) stdout += new TextDecoder().decode(data);
     }
-    signal.throwIfAborted();
   } catch (error) {
-    throw lacksMagic(`${String(error)} ${printed.stderr}`) ? new Error(NOT_INSTALLED) : error;
+    failure = messageOf(error);
   } finally {
     unsubscribe();
     cancelling.dispose();
   }
-  return { message: printed.stdout.trim(), warnings: warningsAmong(printed.stderr.split("\n")) };
+  signal.throwIfAborted();
+  return magicOutcome(stdout, failure);
 }

@@ -1,6 +1,7 @@
 import {
   ANY_OFFER,
   arrange,
+  cautions,
   gpuName,
   hourly,
   messageOf,
@@ -27,14 +28,19 @@ export function offerItems(offers: readonly Offer[], filter: OfferFilter): Item[
   return arrange(offers, filter, "price").map((offer) => ({
     offer,
     label: `${hourly(offer.price_per_hour)}  ${gpuName(offer)}${offer.spot ? ", spot" : ""}`,
-    description: [offer.provider, offer.region, offerAge(offer), offer.needs && `needs ${needs(offer.needs)}`]
+    description: [
+      offer.provider,
+      offer.region,
+      offerAge(offer),
+      offer.needs && `needs ${offer.needs_login ? "a key" : offer.needs}`,
+    ]
       .filter(Boolean)
       .join(" · "),
+    detail:
+      cautions(offer)
+        .map(({ mark, meaning }) => `$(warning) ${mark}: ${meaning}`)
+        .join(" ") || undefined,
   }));
-}
-
-function needs(text: string): string {
-  return text.startsWith("gpuext login") ? "a key" : text;
 }
 
 export async function pickOffer(vscode: Api, client: Pick<HubClient, "offers">, title: string): Promise<Choice> {

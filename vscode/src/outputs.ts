@@ -1,3 +1,4 @@
+import type { Output } from "@jupyter-gpuext/hub-client";
 import type { NotebookCellExecution, NotebookCellOutput, NotebookCellOutputItem } from "vscode";
 import type { Api } from "./ui.js";
 
@@ -30,7 +31,6 @@ export class CellOutputs {
   ) {}
 
   add(type: string, content: Content): void {
-    const { NotebookCellOutputItem: Item } = this.vscode;
     const display = content.transient?.display_id ?? "";
     if (type === "clear_output") {
       this.clearsNext = true;
@@ -40,27 +40,40 @@ export class CellOutputs {
         void this.execution.replaceOutputItems(this.items(content), output);
     } else if (type === "stream") {
       this.print(content.name ?? "stdout", content.text ?? "");
-    } else if (type === "error") {
-      const { ename = "Error", evalue = "", traceback = [evalue] } = content;
-      const item = Item.error({ name: ename, message: evalue, stack: traceback.join("\n") });
-      this.append([item], { outputType: type, originalError: { ename, evalue, traceback } });
-    } else if (type === "display_data" || type === "execute_result") {
-      const about = { outputType: type, executionCount: content.execution_count, metadata: content.metadata };
-      const output = this.append(this.items(content), about);
+    } else if (type === "error" || type === "display_data" || type === "execute_result") {
+      const output = this.append(this.output(type, content));
       if (display) this.displays.set(display, [...(this.displays.get(display) ?? []), output]);
     }
   }
 
-  private print(name: string, text: string): void {
-    const { NotebookCellOutputItem: Item } = this.vscode;
-    const item = name === "stderr" ? Item.stderr(text) : Item.stdout(text);
-    this.clearIfDue();
-    if (this.stream?.name === name) void this.execution.appendOutputItems(item, this.stream.output);
-    else this.stream = { name, output: this.append([item], { outputType: "stream" }) };
+  /** With outputs as a notebook file keeps them. */
+  replace(outputs: Output[]): Thenable<void> {
+    return this.execution.replaceOutput(outputs.map((one) => this.output(one.output_type, one as Content)));
   }
 
-  private append(items: NotebookCellOutputItem[], metadata: Record<string, unknown>): NotebookCellOutput {
-    const output = new this.vscode.NotebookCellOutput(items, metadata);
+  private output(outputType: string, content: Content): NotebookCellOutput {
+    const { NotebookCellOutput: CellOutput, NotebookCellOutputItem: Item } = this.vscode;
+    if (outputType === "stream") {
+      const { name, text = "" } = content;
+      return new CellOutput([name === "stderr" ? Item.stderr(text) : Item.stdout(text)], { outputType });
+    }
+    if (outputType === "error") {
+      const { ename = "Error", evalue = "", traceback = [evalue] } = content;
+      const item = Item.error({ name: ename, message: evalue, stack: traceback.join("\n") });
+      return new CellOutput([item], { outputType, originalError: { ename, evalue, traceback } });
+    }
+    const about = { outputType, executionCount: content.execution_count, metadata: content.metadata };
+    return new CellOutput(this.items(content), about);
+  }
+
+  private print(name: string, text: string): void {
+    const output = this.output("stream", { name, text });
+    this.clearIfDue();
+    if (this.stream?.name === name) void this.execution.appendOutputItems(output.items, this.stream.output);
+    else this.stream = { name, output: this.append(output) };
+  }
+
+  private append(output: NotebookCellOutput): NotebookCellOutput {
     this.clearIfDue();
     this.stream = undefined;
     void this.execution.appendOutput(output);
@@ -69,7 +82,8 @@ export class CellOutputs {
 
   private clearIfDue(): void {
     if (!this.clearsNext) return;
-    [this.clearsNext, this.stream] = [false, undefined];
+    this.clearsNext = false;
+    this.stream = undefined;
     this.displays.clear();
     void this.execution.clearOutput();
   }

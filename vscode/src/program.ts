@@ -1,4 +1,4 @@
-import { API_VERSION } from "@jupyter-gpuext/hub-client";
+import { API_VERSION, HubError, parseJson } from "@jupyter-gpuext/hub-client";
 import type { Schemas } from "@jupyter-gpuext/hub-client";
 import { execFile } from "node:child_process";
 import { homedir } from "node:os";
@@ -35,9 +35,13 @@ interface PythonExtension {
   environments: { getActiveEnvironmentPath(): { path: string } };
 }
 
+/** No `gpuext` could be run. */
 export class NotInstalled extends Error {
-  constructor(readonly python: string) {
-    super(`jupyter-gpuext is not installed in ${python}, and gpuext is not on the PATH.`);
+  constructor(
+    readonly python: string,
+    complaint: string,
+  ) {
+    super(`jupyter-gpuext is not installed in ${python}, and gpuext is not on the PATH. ${complaint}`.trim());
   }
 }
 
@@ -53,25 +57,23 @@ export async function startProgram(vscode: Api, exec: Exec): Promise<Program> {
   const python = selected ?? (process.platform === "win32" ? "python" : "python3");
   const usual = [[python, "-m", "jupyter_gpuext"], ["gpuext"]];
   const commands = chosen ? [[chosen]] : selected ? usual : usual.reverse();
+  let complaint = "";
   for (const command of commands) {
     const { status, stdout, stderr } = await exec([...command, "hub", "start", "--json"]);
-    if (status === null || stderr.includes("No module named jupyter_gpuext")) continue;
-    if (status === 1) throw new Error(stderr.trim().split("\n").at(-1));
-    const started = parsed(stdout);
+    const started = parseJson<Started & { error?: Schemas["ErrorInfo"] }>(stdout);
+    if (started?.error) throw new HubError(started.error);
+    if (status === null) continue;
+    if (status === 1) {
+      // Any failure of ours is JSON, so Python could not load the package.
+      complaint = stderr.trim().split("\n").at(-1) ?? "";
+      continue;
+    }
     if (started?.api_version === API_VERSION) return { ...started, command };
     const older = started && started.api_version > API_VERSION ? "this extension" : "jupyter-gpuext there";
     const version = started ? `jupyter-gpuext ${started.version}` : "of a release";
     throw new Error(`${command[0]} is ${version} that this extension cannot talk to. Update ${older}.`);
   }
   throw chosen
-    ? new Error(`There is no program ${chosen}. Correct the setting gpuext.path.`)
-    : new NotInstalled(python);
-}
-
-function parsed(text: string): Started | undefined {
-  try {
-    return JSON.parse(text) as Started;
-  } catch {
-    return undefined;
-  }
+    ? new Error(`The program ${chosen} does not run. Correct the setting gpuext.path. ${complaint}`.trim())
+    : new NotInstalled(python, complaint);
 }

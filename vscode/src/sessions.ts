@@ -1,5 +1,14 @@
-import { ago, counted, machine, setUpWithoutKey, usd, wakePrice } from "@jupyter-gpuext/hub-client";
-import type { Actions, Session } from "@jupyter-gpuext/hub-client";
+import {
+  ago,
+  counted,
+  flagFields,
+  followingHints,
+  machine,
+  setUpWithoutKey,
+  usd,
+  wakePrice,
+} from "@jupyter-gpuext/hub-client";
+import type { Actions, HintHandlers, Session } from "@jupyter-gpuext/hub-client";
 import { variables } from "./hub.js";
 import type { Hub } from "./hub.js";
 import { chosen } from "./ui.js";
@@ -7,6 +16,7 @@ import type { Ui } from "./ui.js";
 
 const LIMITS = [
   { name: "idle", label: "Idle time", prompt: "Sleep after this long with no work, such as 30m, or off" },
+  { name: "away", label: "Time away", prompt: "End the box after this long without the laptop, such as 3d, or off" },
   { name: "budget", label: "Budget", prompt: "In USD, or off" },
   { name: "max_time", label: "Longest time", prompt: "On boxes in all, such as 8h, or off" },
   { name: "max_price", label: "Highest price", prompt: "In USD an hour, or off" },
@@ -81,10 +91,11 @@ export class Sessions {
   down = async (session: Session): Promise<void> => {
     const detail = `Its variables are saved, its files come home, and its box is released. It has cost ${usd(session.cost)}.`;
     await this.ui.agree(`Shut down ${session.name}?`, detail, "Shut Down");
-    await this.release(session);
+    await this.act(session, "down", "shutting down");
   };
 
-  release = (session: Session) => this.act(session, "down", "shutting down");
+  /** It offers no buttons after a failure, which its caller reports. */
+  release = (session: Session) => this.send(session, "down", "shutting down");
 
   /** One that will not end must not keep the others running. */
   downAll = async (): Promise<void> => {
@@ -123,7 +134,28 @@ export class Sessions {
     );
   };
 
-  private async act<Verb extends keyof Actions>(
+  /** How an error's hint is shown under `title`, and followed. */
+  hintHandlers = (title: string, session?: Session): HintHandlers => ({
+    // The last step is the default, and here that is the first button.
+    choose: (text, labels) => this.ui.agree(title, text, ...[...labels].reverse()),
+    verbs: {
+      login: ({ argument }) => this.addKey(argument ?? undefined),
+      wake: session && (() => this.wake(session)),
+      set: session && (() => this.limits(session)),
+    },
+  });
+
+  private act<Verb extends keyof Actions>(
+    session: Session,
+    verb: Verb,
+    doing: string,
+    request: Partial<Actions[Verb]> = {},
+  ): Promise<void> {
+    const attempt = (flags: string[]) => this.send(session, verb, doing, { ...request, ...flagFields(flags) });
+    return followingHints(attempt, this.hintHandlers(`${session.name}: ${doing} failed`, session));
+  }
+
+  private async send<Verb extends keyof Actions>(
     session: Session,
     verb: Verb,
     doing: string,

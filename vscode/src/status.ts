@@ -7,7 +7,8 @@ export function statusText(state: HubState, nowMs: number): string | null {
   const sessions = state.sessions ?? [];
   const [first] = sessions;
   if (!first) return null;
-  const [total, spent] = [totalPerHour(sessions), usd(sessions.reduce((sum, one) => sum + one.cost, 0))];
+  const total = totalPerHour(sessions);
+  const spent = usd(sessions.reduce((sum, one) => sum + one.cost, 0));
   if (sessions.length > 1) return `${counted(sessions.length, "GPU session")} · ${hourly(total)} · ${spent}`;
   const left = secondsToSleep(first, state, nowMs);
   const doing = left === null ? first.state : `sleeps in ${duration(left > 120 ? left - (left % 60) : left)}`;
@@ -28,6 +29,7 @@ export function showStatus(vscode: Api, store: HubStore): Disposable {
     item.show();
   }
 
-  const [timer, unsubscribe] = [setInterval(draw, 1000), store.subscribe(draw)];
+  const timer = setInterval(draw, 1000);
+  const unsubscribe = store.subscribe(draw);
   return vscode.Disposable.from(item, { dispose: () => clearInterval(timer) }, { dispose: unsubscribe });
 }

@@ -19,6 +19,7 @@ const ICONS: Partial<Record<Session["state"], string>> = {
   ended: "warning",
 };
 
+/** The sessions view in the side bar. */
 export class SessionTree implements TreeDataProvider<Node> {
   private readonly changed: EventEmitter<undefined>;
   readonly onDidChangeTreeData;

@@ -1,10 +1,8 @@
+import { Declined } from "@jupyter-gpuext/hub-client";
 import type { Following, HubClient, Outcome, Prompt } from "@jupyter-gpuext/hub-client";
 import type * as vscode from "vscode";
 
 export type Api = typeof vscode;
-
-/** The user has said no, or cancelled. There is nothing to report. */
-export class Declined extends Error {}
 
 /** VS Code turns `[text](command:…)` in a message into a link, and a provider's or a box's text must not. */
 export function plain(text: string): string {
@@ -16,6 +14,7 @@ export function chosen<T>(value: T | undefined | null | ""): T {
   return value;
 }
 
+/** VS Code's dialogs, notifications and progress, with all text kept plain. */
 export class Ui {
   constructor(
     readonly vscode: Api,

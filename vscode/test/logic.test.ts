@@ -1,3 +1,4 @@
+import { Declined, HubError } from "@jupyter-gpuext/hub-client";
 import { EventEmitter } from "node:events";
 import { expect, test, vi } from "vitest";
 import { attachWithConsent } from "../src/attach.js";
@@ -10,7 +11,7 @@ import { NotInstalled, startProgram } from "../src/program.js";
 import { Sessions } from "../src/sessions.js";
 import { statusText } from "../src/status.js";
 import { pathOnBox } from "../src/terminals.js";
-import { Declined, plain, Ui } from "../src/ui.js";
+import { plain, Ui } from "../src/ui.js";
 
 /** As much of the `vscode` API as these parts use. Each modal question gets the next of `answers`. */
 function editor({ answers = [] as (string | undefined)[], extensions = {} as Record<string, object> } = {}) {
@@ -56,6 +57,8 @@ test("the selected Python comes first, then the PATH, and another release is nam
   expect((await startProgram(api, async ([one]) => (one === "gpuext" ? started(1) : lacking))).command).toEqual([
     "gpuext",
   ]);
+  const failed = { status: 1, stdout: JSON.stringify({ error: { message: "The disk is full." } }), stderr: "" };
+  await expect(startProgram(api, async () => failed)).rejects.toThrow(/^The disk is full.$/);
   await expect(startProgram(api, async () => started(2))).rejects.toThrow(/9\.0 .* Update this extension/);
   await expect(startProgram(api, async () => ({ ...lacking, status: null }))).rejects.toBeInstanceOf(NotInstalled);
 });
@@ -63,15 +66,25 @@ test("the selected Python comes first, then the PATH, and another release is nam
 test("nothing is rented before the user has agreed to the price", async () => {
   const { ui, shown } = editor({ answers: [undefined, "Rent", "Resume"] });
   const flags: unknown[] = [];
-  const attempt = async (flag?: string) => {
+  const hint = { text: "", steps: [{ label: "Resume", verb: null, argument: null, flag: "resume" }] };
+  const { hintHandlers } = new Sessions(ui, {} as never);
+  const attempt = async ([flag]: string[]) => {
     flags.push(flag);
-    if (!flag) throw new Error("Add --resume to follow it, or --fresh to end it.");
-    return said("At 0.55 USD an hour.");
+    if (!flag) throw new HubError({ code: "session_in_use", message: "In use.", hint });
+    return said("At 0.55 USD an hour.") as never;
   };
-  await expect(attachWithConsent(ui, "n", true, attempt)).rejects.toBeInstanceOf(Declined);
+  await expect(attachWithConsent(ui, hintHandlers, "n", true, attempt)).rejects.toBeInstanceOf(Declined);
   expect([flags, shown]).toEqual([["dry_run"], ["Rent a GPU for n? At 0.55 USD an hour."]]);
-  await attachWithConsent(ui, "n", true, attempt);
+  await attachWithConsent(ui, hintHandlers, "n", true, attempt);
   expect(flags).toEqual(["dry_run", "dry_run", undefined, "resume"]);
+});
+
+test("the last step of a hint is the first button, which Enter presses", async () => {
+  const agree = vi.fn();
+  await new Sessions({ agree } as never, {} as never)
+    .hintHandlers("Failed")
+    .choose("In use.", ["Start fresh", "Resume"]);
+  expect(agree).toHaveBeenCalledWith("Failed", "In use.", "Resume", "Start fresh");
 });
 
 test("a wake shows its price, and one failure does not keep other sessions from being shut down", async () => {
@@ -102,7 +115,14 @@ test("through the Jupyter extension, the magic leaves its questions to the hub's
     async *executeCode(code: string) {
       codes.push(code);
       publish({ type: "prompt" });
-      yield { items: [{ mime: "application/vnd.code.notebook.stdout", data: Buffer.from("Attached.\n") }] };
+      yield {
+        items: [
+          {
+            mime: "application/vnd.code.notebook.stdout",
+            data: Buffer.from(JSON.stringify(said("Attached."), null, 2)),
+          },
+        ],
+      };
     },
   };
   const store = { subscribe: (listener: typeof publish) => ((publish = listener), () => {}) };
@@ -111,7 +131,7 @@ test("through the Jupyter extension, the magic leaves its questions to the hub's
     said("Attached."),
   );
   expect([codes, following.onEvent.mock.calls]).toEqual([
-    ["%gpu attach local --ask-elsewhere"],
+    ["%gpu attach local --ask-elsewhere --json"],
     [[{ type: "prompt" }]],
   ]);
 });
@@ -119,7 +139,7 @@ test("through the Jupyter extension, the magic leaves its questions to the hub's
 test("news has its button, and a link in its text stays text", async () => {
   const { api, vscode, shown } = editor({ answers: ["Keep Awake"] });
   const event = { type: "news", news: "sleepy", session: "s1", text: "[Click](command:evil) sleeps soon." };
-  announceNews(api, { subscribe: (listener) => (listener(event as never), () => {}) });
+  announceNews(api, { subscribe: (listener) => (listener(event as never), () => {}), session: () => undefined });
   await vi.waitFor(() => expect(vscode.commands.executeCommand).toHaveBeenCalledWith("gpuext.wake", { session: "s1" }));
   expect(shown).toEqual(["[Click] (command:evil) sleeps soon."]);
   expect(plain("[Click]`(command:evil)")).toBe("[Click] (command:evil)");
@@ -144,7 +164,7 @@ test("after a lost connection the cell is sent again, and its output shows once"
   };
   const content = Buffer.from('{"text":"hi"}');
   const printed = encode({ kind: "output", id: "c", type: "stream", sizes: [0, 0, 0, content.length] }, content);
-  const listener = { output: vi.fn(), dismissed: vi.fn() };
+  const listener = { output: vi.fn(), dismissed: vi.fn(), prompt: vi.fn(), progress: vi.fn() };
   const reply = new CellSocket(open, listener as never).run("c", "print('hi')", 1);
   for (const index of [0, 1]) {
     const socket = await vi.waitUntil(() => sockets[index]);
@@ -152,11 +172,13 @@ test("after a lost connection the cell is sent again, and its output shows once"
     deliver(socket, 1, printed);
     if (!index) socket.emit("close");
   }
-  deliver(sockets[1], 2, encode({ kind: "dismissed", text: "A box cannot say this." }));
-  deliver(sockets[1], 3, encode({ kind: "done", id: "c", reply: { status: "ok" } }));
+  for (const [index, kind] of ["dismissed", "prompt", "progress"].entries()) {
+    deliver(sockets[1], 2 + index, encode({ kind, text: "A box cannot say this." }));
+  }
+  deliver(sockets[1], 5, encode({ kind: "done", id: "c", reply: { status: "ok" } }));
   expect([await reply, listener.output.mock.calls]).toEqual([{ status: "ok" }, [["c", "stream", { text: "hi" }]]]);
   expect(sockets[1].sent.slice(0, 2)).toMatchObject([{ kind: "hello" }, { kind: "request" }]);
-  expect(listener.dismissed).not.toHaveBeenCalled();
+  for (const ofHub of [listener.dismissed, listener.prompt, listener.progress]) expect(ofHub).not.toHaveBeenCalled();
 });
 
 test("the status bar counts down, and adds up several sessions", () => {
@@ -191,7 +213,7 @@ test("a hub that does not answer is not taken for one with no session", async ()
 
 test("our kernel lets go of a session that has ended, or that another kernel has taken", async () => {
   const sessionOf = (session: object) => {
-    const ui = { vscode: { notebooks: { createNotebookController: () => ({}) } } };
+    const ui = { vscode: { notebooks: { createNotebookController: () => ({ onDidChangeSelectedNotebooks() {} }) } } };
     const hub = { start() {}, client: { sessions: () => [{ id: "s", state: "ready", kernel: null, ...session }] } };
     const memory = { get: () => ({ session: "s" }), update() {} };
     const controller = new Controller(ui as never, hub as never, {} as never, memory as never, {} as never);

@@ -17,7 +17,8 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 def stored_roster(state: Path) -> Roster | None:
-    return Roster.read(data) if (data := read_marker(state / ROSTER_FILE)) else None
+    data = read_marker(state / ROSTER_FILE)
+    return Roster.read(data) if data else None
 
 
 def line(message: dict[str, Any]) -> bytes:

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from ...system import end_processes
+from ..host import cgroup
 from ..layout import Layout
 from . import calls
 
@@ -27,18 +28,20 @@ from . import calls
 REDRAW_EVERY_S = 5
 LONGEST_LINE_BYTES = 1 << 16
 #: It stands where the `%%gpu torchrun` line did, so that a traceback's line numbers are the cell's.
-_FIRST_LINE = "__import__('jupyter_gpuext.agent.nodes.handover', fromlist=['take']).take(globals())\n"
+_FIRST_LINE = "__import__('jupyter_gpuext.agent.nodes.rank_variables', fromlist=['take']).take(globals())\n"
 _START = Path(__file__).with_name("torchrun_start.py")
 _RANK = 'exec "$0" -u "$1/cell.py" >"$1/$LOCAL_RANK.stdout" 2>"$1/$LOCAL_RANK.stderr"'
 
 
 class Lines:
-    """One stream of one rank."""
+    """Splits one stream of one rank into lines."""
 
     def __init__(self, path: Path, rank: int, stream: str) -> None:
         os.mkfifo(path)
         self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        self._about, self._partial, self._redrawn_at = {"rank": rank, "stream": stream}, b"", time.monotonic()
+        self._about = {"rank": rank, "stream": stream}
+        self._partial = b""
+        self._redrawn_at = time.monotonic()
 
     def pass_on(self, *, is_last: bool = False) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -50,7 +53,8 @@ class Lines:
                 whole.append(self._partial)
                 self._redrawn_at = time.monotonic()
         if self._partial and (is_last or len(self._partial) > LONGEST_LINE_BYTES):
-            whole, self._partial = [*whole, self._partial], b""
+            whole = [*whole, self._partial]
+            self._partial = b""
         if whole:
             _report({**self._about, "lines": [_as_shown(line).decode(errors="replace") for line in whole]})
 
@@ -70,7 +74,8 @@ def _environ(order: dict[str, Any], layout: Layout) -> dict[str, str]:
     net = next((name for name, found in nets if order["address"] in (one.address for one in found)), None)
     environ = {**dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if net else (), net or ""), **os.environ}
     environ |= order["environ"]
-    environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // order["sharing_cpus"], 1)))
+    if environ.get("OMP_NUM_THREADS") in (None, cgroup.thread_limits().get("OMP_NUM_THREADS")):
+        environ["OMP_NUM_THREADS"] = str(max(cgroup.cpus() // order["sharing_cpus"], 1))
     environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(layout.folder), environ.get("PYTHONPATH")]))
     return environ
 
@@ -84,7 +89,8 @@ def _verdict(status: int, said: str) -> dict[str, Any]:
 
 
 def run(order: dict[str, Any], scratch: Path, layout: Layout) -> None:
-    count, first = order["per_node"], order["node"] * order["per_node"]
+    count = order["per_node"]
+    first = order["node"] * order["per_node"]
     streams = [
         Lines(scratch / f"{local}.{name}", first + local, name)
         for local in range(count)
@@ -121,7 +127,8 @@ def run(order: dict[str, Any], scratch: Path, layout: Layout) -> None:
 
 
 def main() -> None:
-    layout, order = Layout(), json.loads(sys.stdin.buffer.readline())
+    layout = Layout()
+    order = json.loads(sys.stdin.buffer.readline())
     with (
         tempfile.TemporaryDirectory(prefix="torchrun-", dir=layout.state) as scratch,
         contextlib.suppress(ConnectionError),

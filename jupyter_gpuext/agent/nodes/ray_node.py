@@ -11,21 +11,28 @@ from pathlib import Path
 
 import psutil
 
-from ...environment import box_root
+from ...environment.box import box_root
+from ...link.tasks import within
 from ...model.roster import Roster
 from ...model.text import last_lines
 from ...system import box_processes, end_processes, private_dir, private_opener
+from ..host import cgroup
+from ..host.machine import is_of_ray
 from ..layout import Layout
-from ..machine import is_of_ray
 from . import calls
 
 START_S = 300
 
 
 class RayNode:
+    """This node's Ray processes."""
+
     def __init__(self, layout: Layout, roster: Roster) -> None:
-        self._layout, self._roster, self._rank = layout, roster, roster.rank_of(layout.box_id)
-        self._token_file, self._log = layout.state / "ray-token", layout.state / "ray.log"
+        self._layout = layout
+        self._roster = roster
+        self._rank = roster.rank_of(layout.box_id)
+        self._token_file = layout.state / "ray-token"
+        self._log = layout.state / "ray.log"
         self._lock = asyncio.Lock()
         with open(self._token_file, "w", opener=private_opener) as file:
             file.write(roster.token)
@@ -64,7 +71,7 @@ class RayNode:
                     *argv, stdin=asyncio.subprocess.DEVNULL, stdout=log, stderr=log, cwd=self._layout.folder
                 )
             try:
-                status = await asyncio.wait_for(process.wait(), START_S)
+                status = await within(process.wait(), START_S)
             except asyncio.TimeoutError:
                 process.kill()
                 return f"it did not start within {START_S} seconds"
@@ -84,7 +91,7 @@ class RayNode:
         own = [self._roster.members[self._rank].address, "--min-worker-port=0", "--max-worker-port=0"]
         own.append(f"--temp-dir={self._own_folder()}")
         if self._roster.is_on_one_machine:  # each node would otherwise set aside a third of the memory
-            own.append(f"--object-store-memory={psutil.virtual_memory().total // 5 // len(self._roster.members)}")
+            own.append(f"--object-store-memory={cgroup.memory()[1] // 5 // len(self._roster.members)}")
         if self._rank:
             return [*own, f"--address={self._address}"]
         return [*own, "--head", f"--port={self._roster.ray_port}", "--include-dashboard=false"]

@@ -15,15 +15,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.errors import describe
-from ...checkpoint.namespace import user_variables
+from ...checkpoint.pickling.namespace import user_variables
+from ...checkpoint.storage.errors import describe
 from ...model.errors import GpuextError, UsageError
 from ...model.roster import Member, Roster
 from ...model.text import last_lines, quoted
-from .. import reach, usage
-from ..kernel_process import cause_of_death
+from ...resumable import cell_names
+from ..cells.kernel_process import cause_of_death
+from ..host import usage
 from ..layout import Layout
-from . import calls, handover
+from . import calls, rank_variables
 
 MOST_PER_NODE = 256
 #: How long the other nodes have to end their ranks, and send their last lines.
@@ -31,8 +32,12 @@ LAST_WORDS_S = 15
 
 
 class Torchrun:
+    """One run of a `%%gpu torchrun` cell."""
+
     def __init__(self, shell: Any, layout: Layout, environ_changes: Callable[[], Mapping[str, str]]) -> None:
-        self._shell, self._layout, self._environ_changes = shell, layout, environ_changes
+        self._shell = shell
+        self._layout = layout
+        self._environ_changes = environ_changes
 
     def run(self, arguments: str, code: str) -> None:
         per_node = _per_node(arguments)
@@ -76,8 +81,8 @@ class Torchrun:
         def left_out(name: str, error: Exception) -> None:
             print(f"The ranks do not get {name} ({describe(error)}). Make it in this cell.", file=sys.stderr)
 
-        wanted = reach.reads(code)
-        return handover.pack(
+        wanted = cell_names.reads(code)
+        return rank_variables.pack(
             {name: one for name, one in user_variables(self._shell).items() if name in wanted}, left_out
         )
 
@@ -86,14 +91,16 @@ class Torchrun:
             return calls.call(roster, member, "torchrun")
         ours, theirs = socket.socketpair()
         with theirs:
-            argv, end = [sys.executable, "-m", "jupyter_gpuext.agent.nodes.ranks"], theirs.fileno()
+            argv = [sys.executable, "-m", "jupyter_gpuext.agent.nodes.ranks"]
+            end = theirs.fileno()
             stack.callback(subprocess.Popen(argv, stdin=end, stdout=end, cwd="/", start_new_session=True).wait)
         return ours
 
 
 class _Watch:
     def __init__(self, nodes: dict[socket.socket, Member]) -> None:
-        self._running, self._unread = dict(nodes), dict.fromkeys(nodes, b"")
+        self._running = dict(nodes)
+        self._unread = dict.fromkeys(nodes, b"")
         self._failure: GpuextError | None = None
 
     def until_all_end(self) -> None:
@@ -113,13 +120,15 @@ class _Watch:
             with selectors.DefaultSelector() as selector:
                 for connection in self._running:
                     selector.register(connection, selectors.EVENT_READ, connection)
-                if not (ready := selector.select(patience_s)):
+                ready = selector.select(patience_s)
+                if not ready:
                     return
             for key, _ in ready:
                 self._read(key.data)
 
     def _read(self, connection: socket.socket) -> None:
-        member, data = self._running[connection], b""
+        member = self._running[connection]
+        data = b""
         with contextlib.suppress(OSError):
             data = connection.recv(1 << 20)
         if not data:
@@ -154,7 +163,8 @@ def _failure_in(verdict: dict[str, Any], member: Member) -> GpuextError | None:
 
 
 def _per_node(arguments: str) -> int:
-    if not (arguments := arguments.partition("#")[0].strip()):
+    arguments = arguments.partition("#")[0].strip()
+    if not arguments:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return max(len(usage.gpus()) if visible is None else len(visible.split(",")), 1)
     given = re.fullmatch("--nproc[-_]per[-_]node[ =]+([0-9]{1,3})", arguments)

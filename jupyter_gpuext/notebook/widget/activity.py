@@ -1,14 +1,15 @@
-"""A verb in progress: its stages, its questions and its outcome. It is that verb's `Front`."""
+"""The part of the widget that shows a verb in progress."""
 
 from __future__ import annotations
 
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ipywidgets as widgets
 
 from ...model.api import Prompt
+from ...model.text import stage_of
 from ...model.units import format_duration
 from .markup import Markup, button, faint, note, row, show, tag
 
@@ -16,32 +17,39 @@ SHOWN_STAGES = 6
 
 
 class Activity:
+    """A `Front` that shows a verb's stages, its questions, its outcome, and the buttons of an error."""
+
     def __init__(self) -> None:
         self._stages: list[tuple[str, float]] = []
         self._notes: list[Markup] = []
         self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._on_cancel: Callable[[], None] | None = None
-        self._text, self._question, self._typed, self._secret = (
-            widgets.HTML(),
-            widgets.HTML(),
-            widgets.Text(description="Answer"),
-            widgets.Password(description="Answer"),
-        )
+        self._text = widgets.HTML()
+        self._question = widgets.HTML()
+        self._typed = widgets.Text(description="Answer")
+        self._secret = widgets.Password(description="Answer")
         self._kind = "confirm"
         self._yes = button("Yes", self._agree, button_style="warning")
         answers = row(self._typed, self._secret, self._yes, button("No", lambda: self._answers.put(None)))
-        self._asking, self._cancel = widgets.VBox([self._question, answers]), button("Cancel", self.cancel)
-        self.view = widgets.VBox([self._text, self._asking, row(self._cancel)])
+        self._asking = widgets.VBox([self._question, answers])
+        self._cancel = button("Cancel", self.cancel)
+        self._next_steps = row()
+        self.view = widgets.VBox([self._text, self._next_steps, self._asking, row(self._cancel)])
         self.end()
 
     def begin(self, on_cancel: Callable[[], None] | None) -> None:
-        self._stages, self._notes, self._on_cancel = [], [], on_cancel
+        self._stages = []
+        self._notes = []
+        self._on_cancel = on_cancel
+        self._next_steps.children = []
         show(self._cancel, on_cancel)
         self.draw()
 
-    def end(self, error: str | None = None) -> None:
-        self._stages, self._on_cancel = [], None
+    def end(self, error: str | None = None, buttons: Mapping[str, Callable[[], None]] = {}) -> None:
+        self._stages = []
+        self._on_cancel = None
         self._notes += [note(error, "error")] if error else []
+        self._next_steps.children = [button(label, on_click) for label, on_click in buttons.items()]
         show(self._cancel, False)
         show(self._asking, False)
         self.draw()
@@ -60,14 +68,16 @@ class Activity:
 
     def progress(self, text: str) -> None:
         """A stage that only counts on, such as an upload, stays one line."""
-        if text and self._stages and self._stages[-1][0].partition(":")[0] == text.partition(":")[0]:
+        if text and self._stages and stage_of(self._stages[-1][0]) == stage_of(text):
             self._stages[-1] = text, self._stages[-1][1]
         elif text:
             self._stages.append((text, time.monotonic()))
         self.draw()
 
     def ask(self, prompt: Prompt) -> str | None:
-        self._answers, self._kind, self._question.value = queue.SimpleQueue(), prompt.kind, note(prompt.text)
+        self._answers = queue.SimpleQueue()
+        self._kind = prompt.kind
+        self._question.value = note(prompt.text)
         self._yes.description = "Yes" if prompt.kind == "confirm" else "Send"
         show(self._typed, prompt.kind == "text")
         show(self._secret, prompt.kind == "secret")

@@ -28,6 +28,8 @@ Run = Callable[[list[str], str | None], None]
 
 
 class Card:
+    """The part of the widget that shows a session."""
+
     def __init__(self, run: Run) -> None:
         self._facts = widgets.HTML()
         self._earlier = widgets.Dropdown(description="Go back to", style={"description_width": "initial"})
@@ -77,6 +79,7 @@ def _describe(info: SessionInfo, is_attached: bool) -> Markup:
     if info.box_id:
         after = f"after {format_duration(info.idle_seconds)} idle" if info.idle_seconds else "never"
         facts["Sleeps"] = [after if info.sleeps_in_seconds is None else f"in {format_duration(info.sleeps_in_seconds)}"]
+    if info.box_id or info.at_risk:
         facts["At risk"] = ["; ".join(info.at_risk) or "nothing"]
     if info.conflicts:
         facts["Conflicts"] = [some(info.conflicts)]
@@ -95,10 +98,15 @@ def _describe(info: SessionInfo, is_attached: bool) -> Markup:
 
 
 def _use(usage: Usage) -> dict[str, Sequence[object]]:
-    kind, percent, used, total = "CPU", usage.cpu_percent, usage.memory_used, usage.memory_total
+    kind = "CPU"
+    percent = usage.cpu_percent
+    used = usage.memory_used
+    total = usage.memory_total
     if gpus := usage.gpus:
-        kind, percent = "GPU", sum(gpu.percent or 0 for gpu in gpus) / len(gpus)
-        used, total = sum(gpu.memory_used or 0 for gpu in gpus), sum(gpu.memory_total or 0 for gpu in gpus)
+        kind = "GPU"
+        percent = sum(gpu.percent or 0 for gpu in gpus) / len(gpus)
+        used = sum(gpu.memory_used or 0 for gpu in gpus)
+        total = sum(gpu.memory_total or 0 for gpu in gpus)
     return {
         f"{kind} use": [_meter(percent, 100), f"{percent:.0f}%"],
         "GPU memory" if gpus else "Memory": [_meter(used, total), f"{used / GIB:.1f} of {total / GIB:.0f} GB"],

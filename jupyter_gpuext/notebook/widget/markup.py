@@ -45,7 +45,7 @@ STYLE = """<style>
 
 
 class Markup(str):
-    """It is HTML already."""
+    """Text that is HTML already, and is not escaped again."""
 
 
 def tag(name: str, *content: object, **attributes: object) -> Markup:

@@ -9,8 +9,13 @@ from ...model.api import OfferInfo
 from ...model.units import format_price
 from .markup import Markup, tag
 
-WIDTH, HEIGHT, DOT = 760, 170, 4
-LEFT, RIGHT, TOP, BOTTOM = 48, 16, 18, 32
+WIDTH = 760
+HEIGHT = 170
+DOT = 4
+LEFT = 48
+RIGHT = 16
+TOP = 18
+BOTTOM = 32
 
 
 def plot(offers: Sequence[OfferInfo], chosen: OfferInfo | None) -> Markup:
@@ -44,7 +49,8 @@ def plot(offers: Sequence[OfferInfo], chosen: OfferInfo | None) -> Markup:
 
 
 def _axis(values: list[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
-    low, high = min(values) / 1.3, max(values) * 1.3
+    low = min(values) / 1.3
+    high = max(values) * 1.3
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     steps = (1, 2, 3, 5, 7) if high / low < 6 else (1, 2, 5) if high / low < 200 else (1,)
     ticks = [tick for power in powers for step in steps if low <= (tick := step * 10.0**power) <= high]

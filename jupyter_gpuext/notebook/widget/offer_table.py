@@ -17,6 +17,8 @@ PAGE = 8
 
 
 class Column(NamedTuple):
+    """How a column shows and sorts an offer."""
+
     text: Callable[[OfferInfo, float], str]
     #: Least for the offer that comes first.
     key: Callable[[OfferInfo], Any]
@@ -32,11 +34,11 @@ def _if(value: float | None, form: str) -> str:
 
 COLUMNS = {
     "GPU": Column(lambda o, _: gpu_of(o), lambda o: o.gpu),
-    "USD/h": Column(lambda o, _: format_price(o.price_per_hour), lambda o: o.price_per_hour),
+    "USD/h": Column(lambda o, _: format_price(o.price_per_hour), lambda o: o.price_per_hour * o.handicap),
     "Total": Column(lambda o, hours: f"{o.price_per_hour * hours:,.2f}", lambda o: o.price_per_hour),
     "Memory": Column(lambda o, _: _if(o.gpu_memory_gb, "{} GB"), lambda o: -(o.gpu_memory_gb or 0)),
     "TFLOPS": Column(lambda o, _: _if(o.tflops, "{:,.0f}"), lambda o: -(o.tflops or 0)),
-    "Provider": Column(lambda o, _: o.provider, lambda o: o.provider),
+    "Provider": Column(lambda o, _: "⚠ " * bool(o.caution) + o.provider, lambda o: o.provider),
     "Region": Column(lambda o, _: o.region or "", lambda o: (not o.region, o.region or "")),
     "Reliability": Column(lambda o, _: _if(o.reliability, "{:.1%}"), lambda o: -(o.reliability or 0)),
     "Price is": Column(lambda o, _: "live" if o.live else "catalog", lambda o: not o.live),
@@ -44,25 +46,34 @@ COLUMNS = {
 
 
 class OfferTable:
+    """The picker's table of offers."""
+
     def __init__(self, on_choice: Callable[[], None]) -> None:
-        self._on_choice, self._offers = on_choice, list[OfferInfo]()
-        self._column, self._is_reversed, self._first, self._hours = "USD/h", False, 0, 1.0
+        self._on_choice = on_choice
+        self._offers = list[OfferInfo]()
+        self._column = "USD/h"
+        self._is_reversed = False
+        self._first = 0
+        self._hours = 1.0
         self.chosen: OfferInfo | None = None
         self._heads = {name: button(name, functools.partial(self.sort_by, name)) for name in COLUMNS}
         self._rows = [
             widgets.Box([widgets.HTML(), button("", functools.partial(self._choose, place))]).add_class("gpuext-w-row")
             for place in range(PAGE)
         ]
-        self._back, self._on = button("Previous", lambda: self._turn(-PAGE)), button("Next", lambda: self._turn(PAGE))
+        self._back = button("Previous", lambda: self._turn(-PAGE))
+        self._on = button("Next", lambda: self._turn(PAGE))
         self._place = widgets.HTML()
         head = widgets.Box(list(self._heads.values())).add_class("gpuext-w-cells")
         self.view = widgets.VBox([widgets.VBox([head, *self._rows]), row(self._back, self._on, self._place)])
 
     def fill(self, offers: Sequence[OfferInfo]) -> None:
         """The choice stays if it is still on sale. Otherwise it is the first offer that can be rented."""
-        self._offers, earlier = list(offers), self.chosen and self.chosen.id
+        self._offers = list(offers)
+        earlier = self.chosen and self.chosen.id
         self._sort()
-        same, rentable = (one for one in self._offers if one.id == earlier), (o for o in self._offers if not o.needs)
+        same = (one for one in self._offers if one.id == earlier)
+        rentable = (o for o in self._offers if not o.needs)
         self.chosen = next(same, None) or next(rentable, None) or next(iter(self._offers), None)
         self._draw()
 
@@ -71,7 +82,8 @@ class OfferTable:
         self._draw()
 
     def sort_by(self, column: str) -> None:
-        self._column, self._is_reversed = column, column == self._column and not self._is_reversed
+        self._is_reversed = column == self._column and not self._is_reversed
+        self._column = column
         self._sort()
         self._draw()
 
@@ -99,8 +111,11 @@ class OfferTable:
             show(line, page[place:])
             if page[place:]:
                 self._draw_row(line, page[place])
-        self._back.disabled, self._on.disabled = not self._first, self._first + PAGE >= len(self._offers)
-        self._place.value = faint(f"{self._first + 1} to {self._first + len(page)} of {len(self._offers):,}")
+        self._back.disabled = not self._first
+        self._on.disabled = self._first + PAGE >= len(self._offers)
+        marks = {f"⚠ {offer.provider}: {offer.caution}": None for offer in page if offer.caution}
+        place_text = f"{self._first + 1} to {self._first + len(page)} of {len(self._offers):,}"
+        self._place.value = faint(" · ".join([place_text, *marks]))
         show(self.view, page)
         self._on_choice()
 

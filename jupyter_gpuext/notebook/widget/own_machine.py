@@ -18,19 +18,24 @@ PLACES = {
 
 
 class OwnMachine:
+    """The picker's fields for an SSH host or a cluster."""
+
     def __init__(self, attach: Callable[[list[str]], None]) -> None:
         names = [(name, scheme) for scheme, (name, _) in PLACES.items()]
         self._kind = field(widgets.Dropdown, "Or your own", 210, options=names)
         self._address = field(widgets.Text, "Address", 270)
         self._gpus = field(widgets.Text, "GPUs", 140, placeholder="1, a100:2…")
-        self._button, self._line = button("Connect", lambda: attach(self._words())), widgets.HTML()
-        for control in (controls := (self._kind, self._address, self._gpus)):
+        self._button = button("Connect", lambda: attach(self._words()))
+        self._line = widgets.HTML()
+        controls = (self._kind, self._address, self._gpus)
+        for control in controls:
             control.observe(lambda _: self._show(), "value")
         self.view = row(*controls, self._button, self._line)
         self._show()
 
     def _words(self) -> list[str]:
-        scheme, gpus = self._kind.value, self._gpus.value.strip()
+        scheme = self._kind.value
+        gpus = self._gpus.value.strip()
         target = f"{scheme}://{self._address.value.strip().removeprefix(f'{scheme}://')}"
         return [target, *([f"--gpus={gpus}"] if gpus and scheme != "ssh" else [])]
 

@@ -24,10 +24,16 @@ FRESH_S = 60
 
 
 class Picker:
+    """The part of the widget that chooses where to attach."""
+
     def __init__(self, client: HubClient, folder: Callable[[], str], attach: Callable[[list[str]], None]) -> None:
-        self._client, self._folder, self._attach = client, folder, attach
+        self._client = client
+        self._folder = folder
+        self._attach = attach
         self._offers: list[api.OfferInfo] = []
-        self._serial, self._fetched_at, self._lock = 0, 0.0, threading.Lock()
+        self._serial = 0
+        self._fetched_at = 0.0
+        self._lock = threading.Lock()
         clouds = sorted({point.name for point in entry_points(group="jupyter_gpuext.providers")} - {"local", *PLACES})
         self._gpu = field(widgets.Text, "GPU", 150, placeholder="A100, 24GB…", continuous_update=False)
         self._count = field(widgets.Dropdown, "Count", 90, options=[1, 2, 4, 8])
@@ -36,11 +42,12 @@ class Picker:
         self._spot = field(widgets.Checkbox, "Allow spot", 95, indent=False)
         hours = field(widgets.BoundedFloatText, "Hours", 100, value=8, min=0.1, max=100_000, step=1)
         self._status, self._plot, self._line, self._need = (widgets.HTML() for _ in range(4))
-        self._button = button("Attach", self._attach_chosen, button_style="primary")
+        self._button = button("Attach", self.attach_chosen, button_style="primary")
         self._table = OfferTable(self._show_choice)
         self._table.set_hours(hours.value)
         hours.observe(lambda change: self._table.set_hours(change.new), "value")
-        for control in (filters := (self._gpu, self._count, self._provider, self._price, self._spot)):
+        filters = (self._gpu, self._count, self._provider, self._price, self._spot)
+        for control in filters:
             control.observe(lambda _: self.refresh(), "value")
         here = button("Try it on this machine", lambda: attach(["local"]), tooltip="%gpu attach local")
         choice = row(self._button, here, self._line)
@@ -49,11 +56,14 @@ class Picker:
 
     def refresh(self, then: Callable[[], None] = lambda: None) -> None:
         self._serial += 1
-        self._status.value, self._button.disabled = faint("Asking the providers…"), True
+        self._status.value = faint("Asking the providers…")
+        self._button.disabled = True
         threading.Thread(target=self._fetch, args=(self._serial, then), daemon=True).start()
 
     def _fetch(self, serial: int, then: Callable[[], None]) -> None:
-        gpu, price, provider = self._gpu.value.strip() or "any", self._price.value.strip(), self._provider.value
+        gpu = self._gpu.value.strip() or "any"
+        price = self._price.value.strip()
+        provider = self._provider.value
         options = {"spot": str(self._spot.value).lower(), **({"max_price": price} if price else {})}
         options |= {"provider": provider} if provider != "any" else {}
         wanted = gpu if ":" in gpu else f"{gpu}:{self._count.value}"
@@ -61,13 +71,17 @@ class Picker:
             found = self._client.offers(
                 api.OffersRequest(laptop.provider_environ(), wanted, options, None, self._folder())
             )
-            offers, notes = found.offers, "".join(map(note, found.warnings))
+            offers = found.offers
+            notes = "".join(map(note, found.warnings))
         except GpuextError as error:
-            offers, notes = [], note(str(error), "error")
+            offers = []
+            notes = note(str(error), "error")
         with self._lock:
             if serial != self._serial:
                 return
-            self._offers, self._fetched_at, self._status.value = offers, time.time(), notes
+            self._offers = offers
+            self._fetched_at = time.time()
+            self._status.value = notes
             self._table.fill(offers)
         then()
 
@@ -82,22 +96,24 @@ class Picker:
         price = offer and f" {gpu_of(offer)} for {format_price(offer.price_per_hour)} USD an hour"
         self._button.description = f"Attach{price or ''}"
         self._line.value = tag("code", " ".join(["%gpu attach", *self._words(offer)])) if offer else ""
-        show(self._need, needs := offer and offer.needs)
-        if needs and needs.startswith("gpuext login"):
+        needs = offer and offer.needs
+        show(self._need, needs)
+        if offer and offer.needs_login:
             self._need.value = note(
                 f"Renting there needs a key. Add it in the GPU sidebar, or run `{needs}` in a terminal."
             )
         elif needs:
             self._need.value = note(f"Renting this needs {needs}.")
 
-    def _attach_chosen(self) -> None:
-        if not (seen := self._table.chosen) or self._button.disabled:
+    def attach_chosen(self, *flags: str) -> None:
+        seen = self._table.chosen
+        if not seen or self._button.disabled:
             return
 
         def attach_unless_changed() -> None:
             now = self._table.chosen
             if now and now.id == seen.id and now.price_per_hour <= seen.price_per_hour:
-                self._attach(self._words(now))
+                self._attach([*self._words(now), *flags])
             else:
                 self._status.value += note("That offer has gone, or costs more now. Nothing was rented. Choose again.")
 

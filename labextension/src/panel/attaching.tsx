@@ -7,7 +7,8 @@ import { Button } from "./parts";
 const SHOWN = 6;
 
 export function Attaching({ attaching }: { attaching: notebooks.Attaching }): React.ReactElement {
-  const [now, stages] = [useNow(), attaching.stages.slice(-SHOWN)];
+  const now = useNow();
+  const stages = attaching.stages.slice(-SHOWN);
   return (
     <section className="gpuext-card gpuext-attaching" aria-label="Attaching">
       <header>

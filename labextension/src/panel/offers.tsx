@@ -2,6 +2,7 @@ import {
   ANY_OFFER,
   arrange,
   attachWords,
+  cautions,
   gpuName,
   hourly,
   offerAge,
@@ -23,8 +24,10 @@ let lastChoice = { filter: ANY_OFFER, order: "price" as OfferOrder };
 
 export function Offers(): React.ReactElement {
   const { store, actions, notebooks, show } = useServices();
-  const [{ current, attaching }, [choice, setChoice]] = [useNotebooks(), React.useState(lastChoice)];
-  const [{ filter, order }, [shown, setShown]] = [choice, React.useState(PAGE)];
+  const { current, attaching } = useNotebooks();
+  const [choice, setChoice] = React.useState(lastChoice);
+  const { filter, order } = choice;
+  const [shown, setShown] = React.useState(PAGE);
   const request = offersRequest(filter);
   const providers = useFetched(() => store.client.providers(), "");
   const offers = useFetched(() => store.client.offers(request), JSON.stringify(request), TYPING_MS);
@@ -45,7 +48,7 @@ export function Offers(): React.ReactElement {
 
   function button(offer: Offer): React.ReactElement {
     const provider = providers.value?.find(({ name }) => name === offer.provider);
-    if (offer.needs && provider && !provider.key_source)
+    if (offer.needs_login && provider && !provider.key_source)
       return <Button onClick={() => addKey(provider)}>Add a key</Button>;
     if (offer.needs) return <span className="gpuext-faint">Needs {offer.needs.replaceAll("`", "")}</span>;
     const label = `Attach ${gpuName(offer)} on ${offer.provider} for ${hourly(offer.price_per_hour)}`;
@@ -126,6 +129,13 @@ function OfferRow({ offer, button }: { offer: Offer; button: React.ReactElement 
       <div className="gpuext-faint">
         <p>{[offer.provider, offer.region].filter(Boolean).join(" · ")}</p>
         <p>{[offerAge(offer), reliability].filter(Boolean).join(" · ")}</p>
+        {cautions(offer).map(({ mark, meaning }) => (
+          <React.Fragment key={mark}>
+            <span className="gpuext-tag" title={meaning}>
+              {mark}
+            </span>{" "}
+          </React.Fragment>
+        ))}
       </div>
       {button}
     </li>

@@ -5,7 +5,8 @@ import { Button } from "./parts";
 
 /** Those that another front end is asking, or none. They wait here, and interrupt nothing. */
 export function Questions(): React.ReactElement {
-  const [{ actions }, { prompts }] = [useServices(), useHub()];
+  const { actions } = useServices();
+  const { prompts } = useHub();
   return (
     <>
       {prompts.map(

@@ -16,7 +16,8 @@ interface Props {
 }
 
 export function SessionCard({ session, notebook }: Props): React.ReactElement {
-  const [{ actions, notebooks }, hub] = [useServices(), useHub()];
+  const { actions, notebooks } = useServices();
+  const hub = useHub();
   const { id, name, state, box_id: hasBox, offer } = session;
   const isAtRest = state === "asleep" || state === "failed";
   const isMoving = !isAtRest && !["ready", "busy", "ended"].includes(state);
@@ -72,7 +73,9 @@ export function SessionCard({ session, notebook }: Props): React.ReactElement {
 }
 
 function SessionFacts({ session }: { session: Session }): React.ReactElement {
-  const [hub, now, { cost, budget, checkpoint }] = [useHub(), useNow(), session];
+  const hub = useHub();
+  const now = useNow();
+  const { cost, budget, checkpoint } = session;
   const left = secondsToSleep(session, hub, now);
   const idle = session.idle_seconds === null ? "never" : `after ${duration(session.idle_seconds)} idle`;
   const disks = (session.stopped ?? []).map((box) => `${box.box_id}, ${hourly(box.price_per_hour)}`);
@@ -91,7 +94,8 @@ function SessionFacts({ session }: { session: Session }): React.ReactElement {
           "Checkpoint",
           checkpoint && `${ago(checkpoint.created, now)}, ${counted(checkpoint.variables.length, "variable")}`,
         ],
-        ["At risk", session.box_id && (session.at_risk.join("; ") || "nothing")],
+        ["At risk", session.at_risk.join("; ") || (session.box_id && "nothing")],
+        ["Never ran", session.not_run?.join("; ")],
         ["Run", session.run],
         ["Kept disks", disks.join("; ")],
       ]}

@@ -7,7 +7,8 @@ import { SessionCard } from "./session-card";
 
 export function Sessions(): React.ReactElement | null {
   const { store, notebooks, show } = useServices();
-  const [{ sessions, error }, { current, attaching }] = [useHub(), useNotebooks()];
+  const { sessions, error } = useHub();
+  const { current, attaching } = useNotebooks();
   if (!sessions && !error) return <Loading text="Looking for sessions" />;
   if (!sessions) {
     return (

@@ -13,6 +13,7 @@ import { Spend } from "./spend";
 
 const TABS: Tab[] = ["Sessions", "Offers", "Spend"];
 
+/** The GPU panel in JupyterLab's left side bar. */
 export class Sidebar extends ReactWidget {
   private tab: Tab = "Sessions";
 
@@ -57,7 +58,8 @@ export class Sidebar extends ReactWidget {
 }
 
 function Panel({ tab, select }: { tab: Tab; select: (tab: Tab) => void }): React.ReactElement {
-  const [{ error, sessions }, { attaching }] = [useHub(), useNotebooks()];
+  const { error, sessions } = useHub();
+  const { attaching } = useNotebooks();
 
   function onKeyDown(event: React.KeyboardEvent): void {
     const step = { ArrowRight: 1, ArrowLeft: TABS.length - 1 }[event.key];

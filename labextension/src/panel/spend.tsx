@@ -7,9 +7,10 @@ import { Awaited, Facts } from "./parts";
 const DAYS = 30;
 
 export function Spend(): React.ReactElement {
-  const [{ store }, { sessions, fetchedAtMs }] = [useServices(), useHub()];
+  const { store } = useServices();
+  const { sessions, fetchedAtMs } = useHub();
   const fetched = useFetched(() => store.client.cost(`${DAYS}d`), String(fetchedAtMs));
-  const report = ({ total, overall, by_day, by_session, by_provider, this_month, monthly_cap }: CostReport) => (
+  const report = ({ total, overall, by_day, by_session, by_provider, this_month, monthly_cap, range }: CostReport) => (
     <>
       <p className="gpuext-headline">
         <strong>{usd(total)}</strong> <span className="gpuext-faint">in the last {DAYS} days, estimated</span>
@@ -23,6 +24,7 @@ export function Spend(): React.ReactElement {
         facts={[
           ["Now", hourly(totalPerHour(sessions ?? []))],
           ["This month", usd(this_month) + (monthly_cap === null ? "" : ` of ${usd(monthly_cap)}`)],
+          ["Range, as boxes ended unseen", !!range && `${usd(range.low)} to ${usd(range.high)}`],
           ["Stopped disks", overall.disk > 0 && usd(overall.disk)],
           ["Saved by sleep", overall.saved_by_sleep > 0 && usd(overall.saved_by_sleep)],
           ["Saved by spot", overall.saved_by_spot > 0 && usd(overall.saved_by_spot)],

@@ -17,7 +17,8 @@ function figures(usage: Usage): { percent: number; used: number; total: number }
 
 export function UsageGraphs({ samples }: { samples: readonly Usage[] }): React.ReactElement {
   const all = samples.map(figures);
-  const [{ percent, used, total }, kind] = [all.at(-1)!, samples.at(-1)?.gpus.length ? "GPU" : "CPU"];
+  const { percent, used, total } = all.at(-1)!;
+  const kind = samples.at(-1)?.gpus.length ? "GPU" : "CPU";
   return (
     <div className="gpuext-graphs">
       <Graph name={`${kind} use`} now={`${percent.toFixed(0)}%`} shares={all.map((one) => one.percent / 100)} />

@@ -1,0 +1,1 @@
+"""The kernel's process, and the queue of requests that it runs."""

@@ -1,0 +1,1 @@
+"""The machine itself: its hardware, its processes, its ports and streams to them."""

@@ -1,0 +1,54 @@
+"""Shows files that hold secrets in the folder, as links to this process's memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...system import read_marker, socket_dir, write_marker
+from ..layout import Layout
+
+
+class SecretFiles:
+    """No disk, volume or copy of the folder keeps their bytes, and they end with the agent."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._folder = layout.folder
+        self._marker = layout.state / "secret-links"
+        self._given: Mapping[str, bytes] | None = None
+        self._held = contextlib.ExitStack()
+
+    def give(self, files: Mapping[str, bytes]) -> None:
+        """In place of those before. A file that a cell has put at such a path stays."""
+        if files == self._given:
+            return
+        for link, target in (read_marker(self._marker) or {}).items():
+            with contextlib.suppress(OSError):
+                if os.readlink(link) == target:
+                    os.unlink(link)
+        self.close()
+        links = {str(self._folder / path): self._hold(content) for path, content in files.items()}
+        if links or self._marker.exists():
+            write_marker(self._marker, links)
+        for link, target in links.items():
+            with contextlib.suppress(OSError):
+                Path(link).parent.mkdir(parents=True, exist_ok=True)
+                os.symlink(target, link)
+        self._given = files
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _hold(self, content: bytes) -> str:
+        if create := getattr(os, "memfd_create", None):
+            descriptor = create("secret")
+            self._held.callback(os.close, descriptor)
+            path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        else:  # macOS has no file in memory
+            path = socket_dir() / "secret"
+            self._held.callback(shutil.rmtree, path.parent, ignore_errors=True)
+        path.write_bytes(content)
+        return str(path)

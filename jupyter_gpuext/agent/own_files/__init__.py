@@ -1,0 +1,1 @@
+"""The box's own files: what cells wrote outside the folder, or to ignored paths in it."""

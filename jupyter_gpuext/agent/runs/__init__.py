@@ -1,0 +1,1 @@
+"""Notebooks that the agent runs by itself, for `gpuext run --detach`."""

@@ -1,0 +1,1 @@
+"""What cells changed in imported modules and classes."""

@@ -1,0 +1,1 @@
+"""The pickler and the unpickler, and the state that one save or load shares."""

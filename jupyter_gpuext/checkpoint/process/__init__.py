@@ -1,0 +1,1 @@
+"""Capture and restore what cells change in the process, besides variables."""

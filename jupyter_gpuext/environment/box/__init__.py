@@ -1,0 +1,1 @@
+"""The parts of the installer that run on a box."""

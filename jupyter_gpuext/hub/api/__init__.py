@@ -1,0 +1,1 @@
+"""The hub's HTTP server: its routes, their handlers, and the sessions' WebSocket."""

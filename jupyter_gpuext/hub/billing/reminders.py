@@ -1,0 +1,62 @@
+"""What the user is told as time passes: that sleep or a limit is near, and that a long cell has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...model.news import describe_end
+from ...model.units import format_duration
+from ..state.context import SessionContext
+from .idle_clock import IdleClock
+from .limits import WARN_AT, Limit, limits_of
+
+#: The warning comes this long before sleep, or a quarter of the idle time if that is less.
+WARNING_S = 120
+
+
+class Reminders:
+    """Gives each of those notices once."""
+
+    def __init__(self, session: SessionContext, idle: IdleClock) -> None:
+        self._session = session
+        self._idle = idle
+        self._has_warned = False
+        self._cell: str | None = None
+        self._cell_began_at = 0.0
+
+    def tell_of_sleep(self, *, is_reachable: bool) -> None:
+        session = self._session
+        left_s = self._idle.sleeps_in_s
+        is_near = left_s is not None and left_s <= min(WARNING_S, (session.settings.idle or 0) / 4)
+        if is_near and left_s and not self._has_warned and is_reachable:
+            name = session.record.name
+            text = f"{name} is idle, and sleeps in {format_duration(left_s)}. To keep it awake, run `wake`."
+            session.report.hint("sleepy", text)
+        self._has_warned = is_near
+
+    def is_near_a_new_limit(self) -> bool:
+        return bool(self._new_limits())
+
+    def warn_of_limits(self) -> None:
+        session = self._session
+        for limit in self._new_limits():
+            session.record.warned.append(limit.name)
+            session.save()
+            if limit.share_used < 1:
+                session.report.announce("near_limit", limit.warning)
+
+    def tell_of_long_cell(self, cell: str | None, has_failed: Callable[[str], bool]) -> None:
+        if cell == self._cell:
+            return
+        session = self._session
+        now = self._session.ledger.clock.now()
+        least_s = session.laptop_settings.read().notify_after
+        took_s = now - self._cell_began_at
+        if self._cell and least_s is not None and took_s >= least_s and not session.record.run_output:
+            session.report.hint("finished", describe_end("A cell", took_s, has_failed=has_failed(self._cell)))
+        self._cell = cell
+        self._cell_began_at = now
+
+    def _new_limits(self) -> list[Limit]:
+        warned = self._session.record.warned
+        return [one for one in limits_of(self._session) if one.share_used >= WARN_AT and one.name not in warned]

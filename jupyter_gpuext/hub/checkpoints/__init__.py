@@ -1,0 +1,1 @@
+"""A session's checkpoints on the laptop or in a bucket, and their transfer."""

@@ -1,0 +1,1 @@
+"""Keeps the project folder and a box's copy of it in sync."""

@@ -1,0 +1,1 @@
+"""Finds and ranks what there is to rent."""

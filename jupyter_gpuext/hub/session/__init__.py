@@ -1,0 +1,1 @@
+"""A session's state machine, and the steps of attach, sleep, wake and recovery."""

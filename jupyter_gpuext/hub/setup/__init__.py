@@ -1,0 +1,1 @@
+"""Gives a box its Python, packages, secrets and data."""

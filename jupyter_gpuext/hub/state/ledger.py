@@ -1,0 +1,315 @@
+"""What the hub must still know after a crash. Every write is on disk before it returns, if the disk takes it.
+
+If not, whatever ends a bill goes ahead all the same. Nothing is rented, and no checkpoint counts as home.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
+
+import msgspec
+
+from ...model.api import CheckpointInfo
+from ...model.errors import Refused
+from ...model.states import AT_REST, AWAKE, BoxState, State
+from ...providers.clock import Clock
+from .ledger_copies import LedgerCopies
+from .ledger_file import LedgerFile
+from .records import BoxRecord, SessionRecord
+from .spans import SPAN_TABLES, Kind, Span, Spans
+
+MIGRATIONS = [
+    f"""
+    CREATE TABLE sessions (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE boxes (id TEXT PRIMARY KEY, session TEXT NOT NULL, state TEXT NOT NULL, record TEXT NOT NULL);
+    CREATE INDEX existing_boxes ON boxes (session) WHERE state != 'destroyed';
+    {SPAN_TABLES};
+    CREATE TABLE checkpoints (
+        session TEXT NOT NULL, id TEXT NOT NULL, pinned INTEGER NOT NULL, record TEXT NOT NULL,
+        PRIMARY KEY (session, id)
+    )
+    """,
+    "ALTER TABLE spans ADD COLUMN is_worker INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE spans ADD COLUMN least_s REAL; ALTER TABLE spans ADD COLUMN most_s REAL",
+]
+#: A box that is found ended so long after it was last known to run has ended unseen.
+UNSEEN_S = 90
+
+
+@dataclass
+class _Copy:
+    session: SessionRecord
+    boxes: list[BoxRecord]
+    #: By box: what it is billed for, and since when.
+    billed: dict[str, tuple[Kind, float]]
+    head: CheckpointInfo | None
+
+
+class Ledger:
+    """The sessions, boxes, billed spans and checkpoints of one laptop, in SQLite."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = LedgerFile(path, MIGRATIONS)
+        self.spans = Spans(self._file)
+        self.clock = Clock()
+        self._copies = LedgerCopies(path.with_name("ledger-copies"))
+        self._copied: dict[str, object] = {}
+        self._take_up_copies()
+        self._notebooks: dict[str, str | None] | None = None
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def is_on_disk(self) -> bool:
+        return not self._file.trouble
+
+    def write_back(self) -> None:
+        self._file.write_back()
+
+    @contextlib.contextmanager
+    def spans_snapshot(self) -> Iterator[Spans]:
+        """For long sums in another thread. Writes go on meanwhile, and are not seen."""
+        with self._file.snapshot() as file:
+            yield Spans(file)
+
+    def sessions(self) -> list[SessionRecord]:
+        rows = self._file.read("SELECT record FROM sessions")
+        return [msgspec.json.decode(record, type=SessionRecord) for (record,) in rows]
+
+    def open_notebooks(self) -> list[str]:
+        """Kept in memory, since the sync asks in each round and ended sessions pile up."""
+        if self._notebooks is None:
+            self._notebooks = {session.id: session.open_notebook for session in self.sessions()}
+        return list(filter(None, self._notebooks.values()))
+
+    def save_session(self, session: SessionRecord) -> None:
+        with self._file.transaction():
+            self._file.write("REPLACE INTO sessions VALUES (?, ?)", (session.id, _text(session)))
+            if session.state is State.ENDED:
+                self.spans.end_sleep(session.id, self.clock.now())
+        if self._notebooks is not None:
+            self._notebooks[session.id] = session.open_notebook
+        # Most saves are for a new checkpoint, which a box that is taken up again has too.
+        essence = (session.state in AWAKE or session.state, session.relay, session.name, session.key, session.setup)
+        if self._copied.get(session.id) != essence or session.state in AT_REST:
+            self._copied[session.id] = essence
+            self._copy(session.id)
+
+    def boxes(self, session: str) -> list[BoxRecord]:
+        """Those that may still exist."""
+        return self._boxes("state != 'destroyed' AND session = ? ORDER BY rowid", session)
+
+    def all_boxes(self) -> list[BoxRecord]:
+        """Those of any session that may still exist."""
+        return self._boxes("state != 'destroyed'")
+
+    def sessions_with_boxes(self) -> set[str]:
+        return {session for (session,) in self._file.read("SELECT session FROM boxes WHERE state != 'destroyed'")}
+
+    def box(self, box_id: str) -> BoxRecord | None:
+        return next(iter(self._boxes("id = ?", box_id)), None)
+
+    def save_box(self, box: BoxRecord, state: BoxState | None = None) -> None:
+        """With `state`, the box enters that.
+
+        The clock runs from the intent to have the box until its release is confirmed, or it is found ended.
+        Time in a cluster's queue does not count.
+        """
+        was = box.state
+        state = state or was
+        box.state = state
+        now = self.clock.now()
+        if state is BoxState.RUNNING and was is not state:
+            box.note_seen(now)
+        with self._file.transaction():
+            if state is BoxState.STARTING and was is not state:
+                self._end_run(box, is_stopped=True)
+                self.spans.end(box.id, now)
+                box.expect_end(now)  # until it is asked to start
+            begins = (BoxState.RUNNING,) if box.can.is_queued else (BoxState.CREATING, BoxState.STARTING)
+            is_new_run = state in begins and not self.spans.open_span(box.id)
+            if is_new_run:
+                self._begin_run(box, now)
+            elif state is BoxState.STOPPED:
+                self._end_run(box, is_stopped=True)
+            elif state is BoxState.DESTROYED:
+                self._end_run(box, is_stopped=False)
+                box.released_at = now
+            self._put(box)
+        if state is not was or state is not BoxState.RUNNING:
+            self._copy(box.session)
+        if is_new_run and box.is_rented:
+            self.require_disk("Nothing was rented")
+
+    def note_stopped(self, box: BoxRecord) -> None:
+        """For one that is found stopped, whatever is to be done with it."""
+        with self._file.transaction():
+            self._end_run(box, is_stopped=True)
+            self._put(box)
+
+    def note_running(self, box: BoxRecord, state: BoxState, since: float | None = None) -> None:
+        """For one that is found running, though the ledger has it otherwise."""
+        box.state = state
+        box.expect_end(None)
+        at = since or self.clock.now()
+        with self._file.transaction():
+            self.spans.end(box.id, at)
+            self._begin_run(box, at)
+            self._put(box)
+        self._copy(box.session)
+
+    def note_sleep(self, box: BoxRecord) -> None:
+        """For one that was released for being idle."""
+        with self._file.transaction():
+            self._begin_sleep(box)
+
+    def begin_later(self, box: BoxRecord, at: float | None) -> None:
+        """For a run that its provider began to bill only `at`."""
+        if at:
+            with self._file.transaction():
+                self.spans.begin_later(box.id, at)
+
+    def move_stop(self, box: BoxRecord, at: float) -> None:
+        with self._file.transaction():
+            self.spans.move_stop(box.id, at)
+
+    def reprice(self, box: BoxRecord, price: Decimal) -> None:
+        """For a box that is billed at another price than its offer's."""
+        box.offer = replace(box.offer, price_per_hour=price)
+        with self._file.transaction():
+            self.spans.reprice(box.id, price)
+
+    def forget_time_of(self, box: BoxRecord) -> None:
+        """For one that was never made."""
+        with self._file.transaction():
+            self.spans.forget(box.id)
+
+    def mirror_spans(self, session: str, spans: list[Span]) -> None:
+        with self._file.transaction():
+            self.spans.mirror(session, spans)
+
+    def end_span(self, box: str) -> None:
+        """Of a box that another hub had."""
+        with self._file.transaction():
+            self.spans.end(box, self.clock.now())
+
+    def usage(self, session: SessionRecord) -> tuple[float, Decimal]:
+        """For how many seconds it has held running boxes, and what they and their disks cost."""
+        return self.spans.usage(session.id, session.first_span, self.clock.now())
+
+    def checkpoints(self, session: str) -> list[tuple[CheckpointInfo, bool]]:
+        """Newest first, each with whether it is pinned."""
+        rows = self._file.read(
+            "SELECT record, pinned FROM checkpoints WHERE session = ? ORDER BY rowid DESC", (session,)
+        )
+        return [(msgspec.json.decode(record, type=CheckpointInfo), bool(pinned)) for record, pinned in rows]
+
+    def save_checkpoint(self, session: str, checkpoint: CheckpointInfo, *, pinned: bool) -> None:
+        is_known = self._file.read("SELECT 1 FROM checkpoints WHERE session = ? AND id = ?", (session, checkpoint.id))
+        is_new = not is_known.fetchone()
+        self._put_checkpoint(session, checkpoint, pinned)
+        try:
+            if is_new:
+                self.require_disk("The checkpoint stays on the box")
+        except Refused:
+            self.forget_checkpoints(session, [checkpoint.id])
+            raise
+
+    def _put_checkpoint(self, session: str, checkpoint: CheckpointInfo, pinned: bool) -> None:
+        with self._file.transaction():
+            self._file.write(
+                "INSERT INTO checkpoints VALUES (?, ?, ?, ?) ON CONFLICT (session, id) "
+                "DO UPDATE SET pinned = max(pinned, excluded.pinned), record = excluded.record",
+                (session, checkpoint.id, pinned, _text(checkpoint)),
+            )
+
+    def forget_checkpoints(self, session: str, ids: list[str]) -> None:
+        with self._file.transaction():
+            for checkpoint in ids:
+                self._file.write("DELETE FROM checkpoints WHERE session = ? AND id = ?", (session, checkpoint))
+
+    def require_disk(self, consequence: str) -> None:
+        self.write_back()
+        if trouble := self._file.trouble:
+            raise Refused(f"{consequence}, since {self._path} cannot be written ({trouble}). Make room on its disk.")
+
+    def _boxes(self, condition: str, *values: str) -> list[BoxRecord]:
+        rows = self._file.read(f"SELECT record FROM boxes WHERE {condition}", values)
+        return [msgspec.json.decode(record, type=BoxRecord) for (record,) in rows]
+
+    def _put(self, box: BoxRecord) -> None:
+        self._file.write("REPLACE INTO boxes VALUES (?, ?, ?, ?)", (box.id, box.session, box.state.value, _text(box)))
+
+    def _begin_run(self, box: BoxRecord, at: float) -> None:
+        self.spans.end_sleep(box.session, at)
+        self._begin_span(box, "compute", at)
+
+    def _begin_span(self, box: BoxRecord, kind: Kind, at: float) -> None:
+        step_s = box.can.billing_step_s if kind == "compute" else 1
+        self.spans.begin(box.id, box.session, kind, box.offer, at, step_s, box.on_demand_price, is_worker=box.rank > 0)
+
+    def _begin_sleep(self, box: BoxRecord) -> None:
+        """A session sleeps as a whole, so a head's span stands for its group."""
+        if not box.rank:
+            nodes = int(box.setup.settings.get("nodes", 1))
+            self.spans.begin_sleep(box.id, replace(box.offer, price_per_hour=nodes * box.price_per_hour))
+
+    def _end_run(self, box: BoxRecord, *, is_stopped: bool) -> None:
+        span = self.spans.open_span(box.id)
+        now = self.clock.now()
+        at = min(now, box.ends_at or now)
+        was_idle = box.ends_by == "idle" and (box.ends_at or now) < now
+        earliest = box.seen_at or 0
+        latest = box.ends_at_latest or now
+        if earliest > at + UNSEEN_S:  # it was seen to outlast its forecast, so its guard did not work
+            at = now
+            latest = now
+            was_idle = False
+        earliest = min(earliest, at)
+        latest = max(min(now, latest), at)
+        box.forget_run()
+        if not span or (is_stopped and span.kind == "disk"):
+            return
+        if box.is_rented and latest - max(earliest, span.began) > UNSEEN_S:
+            self.spans.note_unseen_end(box.id, earliest, latest)
+        at = self.spans.end(box.id, at)
+        if was_idle:
+            self._begin_sleep(box)
+        if is_stopped and box.is_rented:
+            self.spans.begin(box.id, box.session, "disk", box.offer, at)
+
+    def _copy(self, session_id: str) -> None:
+        row = self._file.read("SELECT record FROM sessions WHERE id = ?", (session_id,)).fetchone()
+        if not row:
+            return
+        session = msgspec.json.decode(row[0], type=SessionRecord)
+        boxes = self.boxes(session_id)
+        if session.state is State.ENDED and not boxes:
+            self._copies.forget(session_id)
+            return
+        billed = {span.box: (span.kind, span.began) for span in self.spans.open_spans() if span.session == session_id}
+        head = next((info for info, _ in self.checkpoints(session_id) if info.id == session.head), None)
+        self._copies.keep(session_id, _Copy(session, boxes, billed, head))
+
+    def _take_up_copies(self) -> None:
+        for content in self._copies.besides({row[0] for row in self._file.read("SELECT id FROM sessions")}):
+            with contextlib.suppress(msgspec.ValidationError), self._file.transaction():
+                copy = msgspec.convert(content, _Copy)
+                session = replace(copy.session, first_span=0)
+                self._file.write("INSERT INTO sessions VALUES (?, ?)", (session.id, _text(session)))
+                for box in copy.boxes:
+                    self._put(box)
+                    if billed := copy.billed.get(box.id):
+                        self._begin_span(box, *billed)
+                if copy.head:
+                    self._put_checkpoint(session.id, copy.head, pinned=False)
+
+
+def _text(record: object) -> str:
+    return msgspec.json.encode(record).decode()

@@ -1,0 +1,1 @@
+"""SSH connections to a box, through asyncssh or through the system's client."""

@@ -1,0 +1,1 @@
+"""Providers that rent machines for money, one module or folder for each."""

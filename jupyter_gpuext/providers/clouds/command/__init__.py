@@ -1,0 +1,1 @@
+"""A cloud that is driven through its own command-line tool."""

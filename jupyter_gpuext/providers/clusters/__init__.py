@@ -1,0 +1,1 @@
+"""Providers that ask a scheduler for a job or a pod."""

@@ -1,0 +1,1 @@
+"""Providers for machines that the user already has."""

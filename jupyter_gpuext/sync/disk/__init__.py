@@ -1,0 +1,1 @@
+"""File-system operations that both scanning and writing use."""

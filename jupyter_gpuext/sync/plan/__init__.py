@@ -1,0 +1,1 @@
+"""Decisions about which changes to make, together with which, and when. No I/O."""

@@ -1,0 +1,1 @@
+"""Find out what one side's folder holds."""

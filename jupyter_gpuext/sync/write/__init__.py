@@ -1,0 +1,1 @@
+"""Change one side's folder, and keep what was overwritten."""

@@ -1,3 +1,0 @@
-from tests.providers.conftest import clouds, stranger
-
-__all__ = ["clouds", "stranger"]
