@@ -13,21 +13,22 @@ BULK_BYTES = 8 << 10
 
 def tune(connection: Any) -> None:
     """A release that lacks one of these methods is only slower."""
-    if hasattr(connection, "send_packet") and "cbc" not in connection.get_extra_info("send_cipher", "cbc"):
-        _omit_filler(connection)
+    sender = "_send_packet" if hasattr(connection, "_send_packet") else "send_packet"  # the first is in newer releases
+    if hasattr(connection, sender) and "cbc" not in connection.get_extra_info("send_cipher", "cbc"):
+        _omit_filler(connection, sender)
     if hasattr(connection, "_send"):
         _gather_bulk(connection)
 
 
-def _omit_filler(connection: Any) -> None:
+def _omit_filler(connection: Any, sender: str) -> None:
     """asyncssh sends an empty packet ahead of each real one, which only a CBC cipher needs."""
-    send_packet = connection.send_packet
+    send_packet = getattr(connection, sender)
 
-    def send_unless_filler(kind: int, *parts: bytes, **options: Any) -> None:
+    def send_unless_filler(kind: int, *parts: Any, **options: Any) -> None:
         if kind != MSG_IGNORE:
             send_packet(kind, *parts, **options)
 
-    connection.send_packet = send_unless_filler
+    setattr(connection, sender, send_unless_filler)
 
 
 def _gather_bulk(connection: Any) -> None:

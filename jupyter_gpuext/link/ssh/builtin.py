@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import getpass
 import os
 import socket
 import tempfile
@@ -27,14 +26,8 @@ from .resolved_config import resolve
 
 MAX_HOPS = 8
 
-
-class _Config(SSHClientConfig):
-    """Also reads the one option that asyncssh leaves to its caller."""
-
-    _handlers = {  # noqa: RUF012
-        **SSHClientConfig._handlers,
-        "stricthostkeychecking": ("StrictHostKeyChecking", SSHClientConfig._set_string),
-    }
+# asyncssh passes over this option, which it leaves to its caller.
+SSHClientConfig._handlers.setdefault("stricthostkeychecking", ("StrictHostKeyChecking", SSHClientConfig._set_string))
 
 
 class _Stop(NamedTuple):
@@ -67,10 +60,14 @@ async def _look_up(address: SshAddress, options: SshOptions, scratch: Path) -> _
         path.write_text(resolved)
         files = [str(path)]
     try:
-        user = getpass.getuser()
-        config = _Config.load(
-            None, files, False, False, False, user, address.user or (), address.host, address.port or ()
-        )
+        config = asyncssh.SSHClientConnectionOptions(
+            config=files or None,
+            host=address.host,
+            port=address.port or (),
+            username=address.user or (),
+            client_keys=None,
+            known_hosts=None,
+        ).config
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot read {options.config or default}: {last_lines(str(error))}. "
