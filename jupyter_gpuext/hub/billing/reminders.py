@@ -1,10 +1,7 @@
-"""What the user is told as time passes: that sleep or a limit is near, and that a long cell has ended."""
+"""What the user is told as time passes: that sleep or a limit is near."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from ...model.news import describe_end
 from ...model.units import format_duration
 from ..state.context import SessionContext
 from .idle_clock import IdleClock
@@ -21,8 +18,6 @@ class Reminders:
         self._session = session
         self._idle = idle
         self._has_warned = False
-        self._cell: str | None = None
-        self._cell_began_at = 0.0
 
     def tell_of_sleep(self, *, is_reachable: bool) -> None:
         session = self._session
@@ -44,18 +39,6 @@ class Reminders:
             session.save()
             if limit.share_used < 1:
                 session.report.announce("near_limit", limit.warning)
-
-    def tell_of_long_cell(self, cell: str | None, has_failed: Callable[[str], bool]) -> None:
-        if cell == self._cell:
-            return
-        session = self._session
-        now = self._session.ledger.clock.now()
-        least_s = session.laptop_settings.read().notify_after
-        took_s = now - self._cell_began_at
-        if self._cell and least_s is not None and took_s >= least_s and not session.record.run_output:
-            session.report.hint("finished", describe_end("A cell", took_s, has_failed=has_failed(self._cell)))
-        self._cell = cell
-        self._cell_began_at = now
 
     def _new_limits(self) -> list[Limit]:
         warned = self._session.record.warned

@@ -258,6 +258,8 @@ class Lifecycle:
         session = self.session
         if session.lease and session.cell:
             session.lease.note_quiet(False)
+        if session.lease and session.lease.group.is_in_use:
+            session.long_cells.note_running(session.cell)
         if not session.lease and not session.requests.cell_waiting and not session.record.run_output:
             self.losses.forget_replacement()  # a later wake is the user's, and tries a stopped box first
         if session.cell and session.state is State.READY:

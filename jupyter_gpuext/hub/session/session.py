@@ -13,6 +13,7 @@ from ...protocol.calls import HaltCell, KillKernel
 from ...protocol.from_client import Interrupt
 from ..box.lease import Lease
 from ..box.ports import Ports
+from ..cells.long_cells import LongCells
 from ..cells.output import Output
 from ..cells.requests import Requests
 from ..checkpoints.saved import SavedCheckpoints
@@ -38,6 +39,7 @@ class Session(SessionContext):
         self.checkpoints = SavedCheckpoints(self)
         self.output = Output(self)
         self.requests = Requests(self, self.output)
+        self.long_cells = LongCells(self, self.requests)
         self.ports = Ports(self)
         self.detached_run = DetachedRun(self, self.folder)
         self.detached_run.logged_outputs = self.output.log.outputs_of_run
@@ -63,6 +65,7 @@ class Session(SessionContext):
         self.lease = lease
         self.requests.use(lease)
         self.output.use(lease)
+        self.long_cells.forget()
         self.ports.use(lease.box.link if lease else None)
         self.changes.notify()
 

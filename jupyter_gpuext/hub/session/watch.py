@@ -138,7 +138,6 @@ class BoxWatch(_Watch):
         if self._reminders.is_near_a_new_limit():
             self._begin("limits", self._warn_of_limits)
         self._reminders.tell_of_sleep(is_reachable=facts.answers)
-        self._reminders.tell_of_long_cell(self._session.cell, self._session.requests.has_failed)
         if self._box.record.is_rented and self._is_time_to_ask_if_quiet():
             self._begin("quiet", self._ask_if_quiet)
 

@@ -112,6 +112,15 @@ def test_a_guard_whose_key_does_not_work_is_loud_and_so_is_a_failed_release(clou
     until(lambda: not vast.live() and not renter.session().unreleased)
 
 
+@pytest.mark.parametrize(("last_line", "outcome"), [("pass", "has finished."), ("1 / 0", "has failed.")])
+def test_a_long_cell_is_news_also_if_the_box_is_gone_before_the_next_tick(renter, posts, last_line, outcome):
+    renter.start_hub({"jupyter_gpuext.hub.billing.watchdog.TICK_S": 3600})
+    kernel = renter.attached("local")
+    kernel.execute(f"import time; time.sleep(2)\n{last_line}")
+    kernel.run("%gpu down --yes")
+    until(lambda: any(post["event"] == "finished" and post["message"].endswith(outcome) for post in posts))
+
+
 def test_an_agent_that_has_not_heard_from_the_guard_does_not_call_the_box_guarded(clouds, renter):
     vast = clouds["vast"]
     vast.stock(Stock("H100", "2.00"))
