@@ -6,12 +6,14 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import sysconfig
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import tomli
+from uv import find_uv_bin
 
 from jupyter_gpuext.environment.box import running_agent
 from tests.support.clouds import Stock
@@ -101,6 +103,9 @@ def test_a_rented_box_keeps_its_cell_until_that_ends_and_then_gets_the_new_agent
 
 @pytest.mark.index
 def test_a_host_gets_what_the_new_agent_needs_and_its_loop_goes_on(laptop, host, released):
+    # The release cannot reach a host with asyncssh 2.26, which came after it.
+    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--target", released, "--no-deps"]
+    subprocess.run([*install, "asyncssh==2.24.2"], check=True)
     python = host.target.split()[-1]
     host.run(
         f"{python} -m venv --without-pip /tmp/env && cd /tmp/env/lib/*/site-packages && "

@@ -171,6 +171,7 @@ def test_a_use_that_could_not_resume_is_refused(attached, code, advice):
 
 def test_a_cell_that_has_finished_or_failed_starts_from_its_beginning(attached):
     kernel, code = attached[0], "seen = []\nfor i in resumable(range(4), every=1):\n    seen.append(i); 1 / (i - last)"
+    kernel.run("%gpu checkpoint")  # or a warning about another test's variables may come with a later cell
     kernel.run("last = 2")
     assert "division by zero" in kernel.fail(code).error
     kernel.run("last = 9")
