@@ -124,6 +124,7 @@ class Agent:
         self._loops.close()
         self._files.tree.is_closed = True  # or a large file's reader would delay the exit
         await self._cells.power_off()
+        self._preemption.close()
 
     async def kernel_started(self, kernel: KernelProcess) -> None:
         self._activity.kernel_threads = kernel.own_threads

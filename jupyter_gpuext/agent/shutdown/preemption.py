@@ -80,6 +80,10 @@ class Preemption:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_signal)
         await self._cells.changes.until(is_done)
 
+    def close(self) -> None:
+        """A closing event loop shuts the socket that signals write to before it drops their handlers."""
+        signal.set_wakeup_fd(-1)
+
     async def _poll(self, kind: str, url: str) -> None:
         while True:
             if not self.reason and await asyncio.to_thread(cloud_metadata.announces_preemption, kind, url):
