@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import tomli
-from uv import find_uv_bin
 
 from jupyter_gpuext.environment.box import running_agent
 from tests.support.clouds import Stock
 from tests.support.kernel import ROOT
+from tests.support.pythons import uv
 from tests.support.rentals import guards_terms
 from tests.support.waiting import until
 
@@ -104,8 +104,7 @@ def test_a_rented_box_keeps_its_cell_until_that_ends_and_then_gets_the_new_agent
 @pytest.mark.index
 def test_a_host_gets_what_the_new_agent_needs_and_its_loop_goes_on(laptop, host, released):
     # The release cannot reach a host with asyncssh 2.26, which came after it.
-    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--target", released, "--no-deps"]
-    subprocess.run([*install, "asyncssh==2.24.2"], check=True)
+    uv("pip", "install", "--python", sys.executable, "--target", released, "--no-deps", "asyncssh==2.24.2")
     python = host.target.split()[-1]
     host.run(
         f"{python} -m venv --without-pip /tmp/env && cd /tmp/env/lib/*/site-packages && "
