@@ -227,6 +227,13 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
             "--via", metavar="HOST", help="with --detach, the always-on ssh://HOST that replaces its boxes"
         )
         run.add_argument("--via-python", metavar="PYTHON", help="a Python on that host to build on (default: uv's)")
+        run.add_argument(
+            "-p", dest="parameters", action="append", default=[], metavar="NAME=VALUE", help="set a parameter"
+        )
+        run.add_argument(
+            "--sweep", action="append", default=[], metavar="NAME=V1,V2", help="one run for each combination of values"
+        )
+        run.add_argument("--boxes", metavar="N", help="with --sweep, the most boxes at a time (default: 1)")
         _add_attach_flags(run)
         verb("shell", "open a terminal on the box, or run the command that follows --", asks=True)
         login = verb("login", "check a provider's key, and store it", of_session=False)
@@ -250,6 +257,9 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
 
 def _add_attach_flags(parser: _Parser) -> None:
     parser.add_argument("--name", help="the session's name (default: the notebook's)")
+    parser.add_argument(
+        "--with", dest="with_session", metavar="NAME", help="share the box of session NAME, in a kernel of its own"
+    )
     parser.add_argument("--folder", metavar="DIR", help="the folder to sync (default: the notebook's project)")
     parser.add_argument("--resume", action="store_true", help="take up the earlier variables, and any running cell")
     parser.add_argument(

@@ -231,6 +231,7 @@ class Verbs:
             dry_run=args.dry_run,
             yes=args.yes,
             offer=args.offer,
+            with_session=args.with_session,
             provider_environ=laptop.provider_environ(),
             secrets=laptop.secrets(self._secret_names(args)),
         )

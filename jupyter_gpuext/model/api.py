@@ -85,6 +85,8 @@ class AttachRequest:
     yes: bool = False
     #: The id of the one offer to rent.
     offer: str | None = None
+    #: The name or id of the session whose box it shares.
+    with_session: str | None = None
     provider_environ: dict[str, str] = field(default_factory=dict, repr=False)
     #: The values of the variables that `secret` names, or that may be offered. The hub keeps them in memory only.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
@@ -425,6 +427,8 @@ class SessionInfo:
     away_seconds: float | None = None
     #: The first line of each cell that was queued last and never ran.
     not_run: list[str] = field(default_factory=list)
+    #: The other sessions that share its box. The price is the whole box's, and the cost is this session's part.
+    shared_with: list[str] = field(default_factory=list)
 
 
 CellState = Literal["waiting", "running", "ok", "error", "not_run"]
@@ -518,6 +522,8 @@ class OfferInfo:
     needs_login: bool = False
     #: Its price counts so many times in a ranking: over 1 for an offer that is unguarded or keeps no work.
     handicap: float = 1
+    #: For a box of the user's that is up, the session that `attach --with` names to share it.
+    session: str | None = None
 
     @property
     def caution(self) -> str:
