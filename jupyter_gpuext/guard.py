@@ -13,7 +13,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +21,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from . import sharers
+from .model.box_files import AGENT_LOCK
 from .model.guard import (
     CANNOT_KEEP,
     COUNT_FILE,
@@ -36,8 +37,8 @@ from .model.guard import (
     Way,
 )
 from .model.text import last_lines
+from .sharers import ask_agent as _ask_agent
 
-SOCKET = "guard.sock"
 FOLDER = Path(GUARD_FOLDER)
 #: Running this with sh starts the guard, unless it runs already.
 STARTER = FOLDER / "start.sh"
@@ -58,7 +59,7 @@ _GUARD = [sys.executable, "-S", "-m", "jupyter_gpuext.guard"]
 
 
 class Guard:
-    """The loop that asks the agent what it sees, and calls the provider when the box is due to go."""
+    """The loop that asks the agents what they see, and calls the provider when the box is due to go."""
 
     def __init__(self, *, after_boot: bool) -> None:
         orders = json.loads(_ORDERS.read_text())
@@ -76,11 +77,11 @@ class Guard:
         self._watch = GuardState(terms, self._ways, after_boot=after_boot)
         self._problem: str | None = None if after_boot else orders["problem"]
         self._looked_at = time.monotonic()
-        self._start_agent_at = 0.0
         self._release_at = 0.0
         self._prove_at: float | None = 0 if after_boot or self._problem else None
         self._cpu_s: float | None = None
-        self._agent: subprocess.Popen[bytes] | None = None
+        #: By state folder: the last start of an agent, and when another may follow.
+        self._starts: dict[Path, tuple[subprocess.Popen[bytes], float]] = {}
 
     def run(self) -> None:
         while True:
@@ -100,38 +101,49 @@ class Guard:
             self._prove_at = time.monotonic() + PROOF_RETRY_S if self._problem else None
 
     def _look(self) -> None:
-        answer = _ask_agent({"problem": self._problem}, ANSWER_S)
+        answers = _ask_agents({"problem": self._problem}, ANSWER_S)
         now = time.monotonic()
         seconds = now - self._looked_at
         self._looked_at = now
-        if answer:
-            seen = AgentReport(**{**answer, "terms": answer["terms"] and Terms(**answer["terms"])})
+        reports = [sharers.read_report(answer) for answer in answers.values()]
+        silent = [state for state, answer in answers.items() if not answer]
+        if not silent:
             self._cpu_s = None
-        else:
-            seen = AgentReport(active_s_ago=0 if self._sees_work(seconds) else None)
+        elif self._sees_work(seconds, silent):
+            reports.append(AgentReport(active_s_ago=0))
+        seen = sharers.of_machine(reports)
         self._watch.advance(seconds, seen)
         if seen.terms or self._has_asked:  # it runs on, so that stop did not happen
             self._stopped_at = None
         self._save_count()
-        if not answer and now >= self._start_agent_at and (not self._agent or self._agent.poll() is not None):
-            self._start_agent_at = now + AGENT_RETRY_S
-            self._agent = subprocess.Popen(["../env/bin/python", "-m", "jupyter_gpuext.agent", "start"], env=_login())
+        for state in silent:
+            self._start_agent(state)
+
+    def _start_agent(self, state: Path) -> None:
+        """On a shared machine, one that has no lock yet is being set up, and is the hub's to start."""
+        last, next_at = self._starts.get(state, (None, 0.0))
+        is_wanted = sharers.listed() is None or (state in sharers.awake() and (state / AGENT_LOCK).exists())
+        if is_wanted and time.monotonic() >= next_at and (not last or last.poll() is not None):
+            argv = ["../env/bin/python", "-m", "jupyter_gpuext.agent", "start"]
+            with contextlib.suppress(OSError):
+                self._starts[state] = subprocess.Popen(argv, cwd=state, env=_login()), time.monotonic() + AGENT_RETRY_S
 
     def _save_count(self) -> None:
         count = {"version": FORMAT_VERSION, "terms": asdict(self._watch.terms), "stopped_at": self._stopped_at}
         with contextlib.suppress(OSError):  # on a full disk it counts on in memory
             _write(_COUNT, json.dumps(count))
 
-    def _sees_work(self, seconds: float) -> bool:
+    def _sees_work(self, seconds: float, states: list[Path]) -> bool:
         before = self._cpu_s
-        self._cpu_s = _cpu_seconds(self._box)
+        boxes = [one.box for one in sharers.listed() or () if sharers.state_of(one) in states] or [self._box]
+        self._cpu_s = sum(map(_cpu_seconds, boxes))
         return before is not None and self._cpu_s - before > WORKING_SHARE * seconds
 
     def _release(self, reason: str) -> None:
         """Only its own end confirms a release, so this is called again and again."""
         watch = self._watch
         if not watch.attempts:  # also where all seems safe: a last scan may find a file that no event told of
-            _ask_agent({"wind_down": f"The guard ends the box, since {reason}."}, LAST_SAVE_S)
+            _ask_agents({"wind_down": f"The guard ends the box, since {reason}."}, LAST_SAVE_S)
             self._look()
         way = watch.way
         if not watch.reason or not way:
@@ -262,15 +274,8 @@ def _call(verb: str) -> tuple[int | None, str | None]:
     return done.returncode, f"its request failed: {cause}"
 
 
-def _ask_agent(question: dict[str, Any], timeout_s: float) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as agent:
-        agent.settimeout(timeout_s)
-        agent.connect(SOCKET)
-        agent.sendall(json.dumps(question).encode() + b"\n")
-        with agent.makefile("rb") as lines:
-            answer: dict[str, Any] = json.loads(lines.readline())
-            return answer
-    return None
+def _ask_agents(question: dict[str, Any], timeout_s: float) -> dict[Path, sharers.Answer]:
+    return sharers.ask_each(sharers.awake(), lambda state: _ask_agent(question, timeout_s, state))
 
 
 def _cpu_seconds(box: str) -> float:

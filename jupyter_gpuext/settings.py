@@ -6,7 +6,7 @@ import codecs
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,6 +52,13 @@ PATHS = ("ssh_config", "identity", "kubeconfig")
 OF_ALLOCATION = (
     *("gpus", "slurm_account", "slurm_qos", "slurm_time", "slurm_modules", "slurm_flags"),
     *("k8s_selector", "k8s_tolerations", "k8s_scheduler", "k8s_labels", "k8s_annotations"),
+)
+#: What says which box a session gets and how it is reached. Sessions that share a box have the same.
+OF_BOX = (
+    *(name for name in FILTERS if name not in LIMITS),
+    *OF_ALLOCATION,
+    *("gpu", "image", "volume", "wait", "boot_timeout", "keep_disk", "notice_from", "env"),
+    *("ssh_client", "ssh_config", "identity", "remote_dir", "kubeconfig"),
 )
 #: The table of `config.toml` that holds the `command` provider's commands.
 COMMAND_TABLE = "command"
@@ -359,6 +366,21 @@ def away_in_force(values: Mapping[str, str]) -> float | None:
     """`values` are the settings that were chosen, as text."""
     seconds: float | None = SETTINGS["away"].parse(values.get("away", SETTINGS["away"].default_text))
     return None if "away" not in values and _replaces_away(values) else seconds
+
+
+def strictest(own: Mapping[str, str], others: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """`own`, with the least idle time, time away and price of all."""
+    values = dict(own)
+    for theirs in others:
+        for name in ("idle", "away", "max_price"):
+            setting = SETTINGS[name]
+            ours, other = (
+                away_in_force(one) if name == "away" else setting.parse(one.get(name, setting.default_text))
+                for one in (values, theirs)
+            )
+            if other is not None and (ours is None or other < ours):
+                values[name] = theirs.get(name, setting.default_text)
+    return values
 
 
 def _replaces_away(values: Mapping[str, str]) -> bool:

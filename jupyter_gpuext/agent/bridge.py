@@ -10,18 +10,19 @@ import sys
 import time
 from collections.abc import Callable
 
+from .. import sharers
 from ..environment.box import image_environ
 from ..protocol import BULK_SOCKET
 from ..system import BOX_VARIABLE, is_alive, spawn_detached
 from .host import cgroup
-from .layout import SOCKET, Layout
+from .layout import ALLOCATION_SOCKET, SOCKET, Layout
 from .pipe import dial, join
 
 START_TIMEOUT_S = 60
 
 
 def connect(layout: Layout) -> None:
-    join(_wait_for(layout, SOCKET, lambda: True) if layout.is_job else _reach(layout, SOCKET))
+    join(_wait_for(layout, SOCKET, lambda: _ask_job(layout)) if layout.is_job else _reach(layout, SOCKET))
 
 
 def become_agent(layout: Layout) -> None:
@@ -32,6 +33,15 @@ def become_agent(layout: Layout) -> None:
 def start(layout: Layout) -> None:
     """It tries the bulk socket, since a connection to the main one takes the place of the hub's."""
     _reach(layout, BULK_SOCKET).close()
+
+
+def _ask_job(layout: Layout) -> bool:
+    """For a session that shares another's job: have that start our agent. It is asked again if it was not ready."""
+    if layout.has_joined:
+        with contextlib.suppress(OSError), sharers.connect(layout.machine, ALLOCATION_SOCKET, START_TIMEOUT_S) as job:
+            job.sendall(os.fsencode(layout.state) + b"\n")
+            job.recv(1)
+    return True
 
 
 def _reach(layout: Layout, address: str) -> socket.socket:

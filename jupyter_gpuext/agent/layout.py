@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..model.box_files import ONLY_COLLECTING
+from ..model.box_files import MACHINE_FILE, ONLY_COLLECTING, SHARERS_FILE
 from ..model.guard import Way
 from ..model.roster import WORKER_FILE
 
 #: In `state`, where the agent and the bridge start. Relative, because a socket's path may have only about 100 bytes.
 SOCKET = "agent.sock"
+#: There too, for a job or a pod: the socket of the process that holds it, and the mark that a hub has come.
+ALLOCATION_SOCKET = "allocation.sock"
+CLAIM = "claimed"
 #: All that we keep in the box's root beside `work`. Another name there is what `../../NAME` means in the folder.
 OUR_PARTS = frozenset(("state", "env", "conda", "code", "code.zip", "unpacking", "included", "sent", "tools"))
 
@@ -30,6 +33,9 @@ class Layout:
         self.own_way: Way | None = allocation.get("way")
         #: The scheduler starts the agent, and nothing else may.
         self.is_job: bool = allocation.get("kind") == "job"
+        #: It has joined a machine that was running already, whose guard and list of sessions are in `machine`.
+        self.has_joined = (self.state / MACHINE_FILE).exists()
+        self.machine = Path(json.loads((self.state / MACHINE_FILE).read_text())) if self.has_joined else self.state
         self.work = root / "work"
         self.folder: Path = self.work / self.plan["folder"]
         #: A node of a group that runs no cells, and so needs no kernel.
@@ -56,3 +62,8 @@ class Layout:
         self.loop_order = self.state / "loop-order"
         #: While this file exists, the box has been told that it is about to be taken away.
         self.notice = self.state / "notice"
+
+    def shared_from_ns(self) -> int | None:
+        """If sessions share the machine, when the first of them came."""
+        python = self.machine.parent / "env" / "bin" / "python"
+        return python.lstat().st_mtime_ns if (self.machine / SHARERS_FILE).exists() else None

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import os
 import secrets
 from collections.abc import Awaitable
 from typing import Any
@@ -41,8 +42,8 @@ from .output.journal import Journal
 from .output.sender import OutputSender
 from .own_files.keeper import Keeper
 from .runs.detached_run import DetachedRun
-from .shutdown import allocation
 from .shutdown.activity import Activity
+from .shutdown.allocation import Allocation
 from .shutdown.away_copy import AwayCopy
 from .shutdown.guard_server import GuardServer
 from .shutdown.last_save import LastSave
@@ -100,6 +101,9 @@ class Agent:
         self._guard = GuardServer(self._activity, self._last_save, self._nodes.run_is_over)
 
     async def run(self) -> None:
+        layout = self._layout
+        way = None if layout.has_joined else layout.own_way
+        allocation = way and Allocation(layout, os.environ, self._guard)  # before the secrets are there
         self._paths.start()
         await self._loops.start()
         await self._git.start()
@@ -110,20 +114,25 @@ class Agent:
         self._host.start()
         self._tasks.spawn(self._activity.watch())
         self._tasks.spawn(self._nodes.start())
-        way = self._layout.own_way
-        await self._guard.start(has_guard=self._layout.plan["is_rented"] and not way and not self._layout.only_collects)
+        has_guard = (layout.plan["is_rented"] or layout.has_joined) and not way and not layout.only_collects
+        await self._guard.start(layout.machine, has_guard=has_guard)
         self._tasks.spawn(ChangeMonitor(self._files, lambda: self._note(notes.FilesChanged()), FILES_SETTLE_S).run())
         await asyncio.start_unix_server(self._serve_bulk, BULK_SOCKET, limit=READ_BYTES)
         await asyncio.start_unix_server(self._serve, SOCKET, limit=READ_BYTES)
         self._tasks.spawn(self._beat())
-        ends = [self._tasks.spawn(self._preemption.until_told_to_end(lambda: self._peer is not None))]
-        if way:
-            ends.append(self._tasks.spawn(allocation.until_due(self._layout, self._guard, way)))
+        told_to_end = self._preemption.until_told_to_end(
+            lambda: self._peer is not None, lambda: allocation and self._tasks.spawn(allocation.pass_on_signal())
+        )
+        ends = [self._tasks.spawn(told_to_end)]
+        if way and allocation:
+            ends.append(self._tasks.spawn(allocation.until_due(way)))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         await self._before_going()
         self._loops.close()
         self._files.tree.is_closed = True  # or a large file's reader would delay the exit
         await self._cells.power_off()
+        if allocation:
+            await allocation.until_others_have_ended()
         self._preemption.close()
 
     async def kernel_started(self, kernel: KernelProcess) -> None:

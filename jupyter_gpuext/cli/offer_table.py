@@ -23,7 +23,7 @@ def offer_table(found: OfferList, hours: str | None, program: str, *, everything
         ),
         "SAVING": lambda offer: "" if offer.saving_percent is None else f"{offer.saving_percent}%",
         "TFLOPS/USD": lambda offer: f"{offer.tflops_per_dollar:.0f}" if offer.tflops_per_dollar else "",
-        "KIND": lambda offer: ("spot" if offer.spot else "on-demand") + ("" if offer.secure else ", community"),
+        "KIND": _kind,
         "CAUTION": lambda offer: offer.caution,
         "PRICE": lambda offer: "live" if offer.live else f"catalog, {_age(offer.age_seconds or 0)} old",
     }
@@ -38,14 +38,20 @@ def _alike(offers: list[OfferInfo]) -> list[list[OfferInfo]]:
     """A cloud that sells one machine at one price in thirty regions takes one row."""
     groups: dict[tuple[object, ...], list[OfferInfo]] = {}
     for offer in offers:
+        likeness: tuple[object, ...]
         likeness = (offer.provider, _gpu(offer), offer.price_per_hour, offer.spot, offer.secure, offer.caution)
+        likeness += (offer.session,)
         groups.setdefault(likeness, []).append(offer)
     return list(groups.values())
 
 
 def _notes(found: OfferList, groups: list[list[OfferInfo]], program: str) -> list[str]:
     firsts = [group[0] for group in groups]
-    notes = []
+    notes = [
+        f"{offer.session} has that box up: `{program} attach --with {offer.session}` shares it, at no further cost."
+        for offer in firsts
+        if offer.session
+    ]
     if found.has_more or len(groups) < len(found.offers):
         total = "Over " * found.has_more + counted(len(found.offers), "offer")
         notes.append(f"{total} in all; +N is that many more alike. --all lists up to 1,000, one by one.")
@@ -64,6 +70,11 @@ def _notes(found: OfferList, groups: list[list[OfferInfo]], program: str) -> lis
     if any(not offer.needs for offer in firsts):
         notes.append(f"`{program} attach` with the same GPU and filters rents the best one; --offer ID rents that one.")
     return notes
+
+
+def _kind(offer: OfferInfo) -> str:
+    kind = ("spot" if offer.spot else "on-demand") + ("" if offer.secure else ", community")
+    return f"yours, {kind}" if offer.session else kind
 
 
 def _gpu(offer: OfferInfo) -> str:

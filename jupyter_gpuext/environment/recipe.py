@@ -58,3 +58,15 @@ class Additions:
 
     def __bool__(self) -> bool:
         return bool(self.pip or self.apt or self.conda)
+
+    def with_news_of(self, other: Additions, before: Additions | None) -> Additions:
+        """`before` is `other` as it was last seen. At the first look, only what we lack is news."""
+        known = before.pip if before else {name: line for name, line in other.pip.items() if name in self.pip}
+        pip = {name: line for name, line in other.pip.items() if known.get(name) != line}
+        return Additions(
+            self.pip | pip,
+            self.index_options or other.index_options * bool(pip),
+            list(dict.fromkeys([*self.apt, *other.apt])),
+            [*self.conda, *(one for one in other.conda if one not in self.conda)],
+            private=self.private | {name: other.private[name] for name in pip if name in other.private},
+        )

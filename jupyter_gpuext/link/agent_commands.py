@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import msgspec
+
 from ..model.box_files import AGENT_LOCK, UNLINK_SCRIPT
 from ..model.errors import GpuextError
+from ..model.guard import SharerList
 from ..protocol import BULK_SOCKET, EXIT_GONE
 from .shell import Shell, quote_path, sh
 from .transport import Transport
@@ -38,6 +41,13 @@ async def vacate(transport: Transport, root: str, *, keep_disk: bool) -> None:
         await Shell(transport, "/").must(script, to="end our processes", otherwise="Log in and look at that folder.")
     else:
         await remove_root(transport, root, first=stop)
+
+
+async def set_sharers(transport: Transport, root: str, sharers: SharerList) -> None:
+    """`root` is that of the session for which the machine was got."""
+    await Shell(transport, f"{root}/state").must(
+        f"umask 077 && {_AGENT} share", msgspec.json.encode(sharers), to="share the box", otherwise="Try again."
+    )
 
 
 async def remove_root(transport: Transport, root: str, first: str = "true") -> None:

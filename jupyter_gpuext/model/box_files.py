@@ -11,4 +11,10 @@ AGENT_LOCK = "agent.lock"
 ONLY_COLLECTING = "/tmp/.gpuext-only-collecting"
 #: In the state folder: a script that takes away the links which we made outside our own folder.
 UNLINK_SCRIPT = "unlink.sh"
+#: In the state folder of the session for which a machine was got: the sessions that share it.
+SHARERS_FILE = "sharers.json"
+#: In the state folder of one that has joined a running machine: where that list is.
+MACHINE_FILE = "machine"
+#: For sh: what a job or a pod must not find from the one before it.
+OF_ONE_RUN = f"{AGENT_PID} {ENDED_ITSELF} {AGENT_LOCK} {SHARERS_FILE} {MACHINE_FILE}"
 UNCLAIMED = "no laptop came"

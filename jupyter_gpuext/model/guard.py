@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -60,7 +61,7 @@ class Terms:
     @property
     def left_s(self) -> float | None:
         """Until the box goes whatever it is doing, and whatever that costs."""
-        return min((s for s in (self.limit_s, self.cap_s, self.away_s) if s is not None), default=None)
+        return _least((self.limit_s, self.cap_s, self.away_s))
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,48 @@ class AgentReport:
     run_is_over: bool = False
     #: The last save left variables in memory alone.
     stop_loses_work: bool = False
+
+
+@dataclass(frozen=True)
+class Sharer:
+    """One session's place on a machine that several share."""
+
+    box: str
+    root: str
+    is_awake: bool
+    #: It has left work there that is nowhere else.
+    has_work: bool = False
+
+
+@dataclass(frozen=True)
+class SharerList:
+    """What the hub tells a shared machine when a session comes or goes."""
+
+    sharers: list[Sharer]
+    #: Their folders are to go.
+    removed: list[Sharer]
+
+
+def merged(reports: list[AgentReport], sharers: list[Sharer]) -> AgentReport:
+    """A machine is idle when all its sessions are, and keeps to the strictest of their limits."""
+    terms = [one.terms for one in reports if one.terms]
+    strictest = None
+    if terms:
+        strictest = Terms(
+            _least(one.idle_s for one in terms),
+            _least(one.limit_s for one in terms),
+            _least(one.cap_s for one in terms),
+            max(one.hub_time for one in terms),
+            _least(one.away_s for one in terms),
+        )
+    return AgentReport(
+        strictest,
+        _least(one.hub_heard_s_ago for one in reports),
+        _least(one.active_s_ago for one in reports),
+        all(one.work_is_safe for one in reports) and not any(one.has_work for one in sharers if not one.is_awake),
+        bool(reports) and all(one.run_is_over for one in reports),
+        any(one.stop_loses_work for one in reports),
+    )
 
 
 class GuardState:
@@ -153,6 +196,10 @@ class GuardState:
 def time_past_limit_s(*, can_stop: bool) -> float:
     """How long a save that is getting on may take. Cutting it short costs nothing where the disk is kept."""
     return SAVE_S if can_stop else LONGEST_SAVE_S
+
+
+def _least(seconds: Iterable[float | None]) -> float | None:
+    return min((one for one in seconds if one is not None), default=None)
 
 
 def _is_up(left_s: float | None) -> bool:

@@ -27,6 +27,13 @@ class GetPacks(HubCall[None], tag="spare.get"):
     packs: list[Pack]
 
 
+class CopyFiles(HubCall[None], tag="spare.copy"):
+    """Has the box fetch these files from another session's folder on the same machine."""
+
+    folder: str
+    paths: list[str]
+
+
 class Fetched(Message):
     """The files that did not come back as they were."""
 

@@ -42,6 +42,8 @@ class Box:
     group: str = ""
     #: It is started only to hand its work over, so the cheapest machine will do. See `keeps_work_apart`.
     to_collect: bool = False
+    #: For `destroy`: its `root` was made, perhaps in a job or a pod of another session that it shared.
+    has_folder: bool = False
 
 
 @dataclass(frozen=True)

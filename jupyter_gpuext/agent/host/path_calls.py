@@ -32,6 +32,7 @@ class PathCalls:
             paths.PutIncluded.route(lambda call: asyncio.to_thread(included.put, call)),
             spare_copy.PutPacks.route(lambda call: asyncio.to_thread(spare.put, call)),
             spare_copy.GetPacks.route(lambda call: asyncio.to_thread(spare.get, call)),
+            spare_copy.CopyFiles.route(lambda call: asyncio.to_thread(spare.copy, call)),
             spare_copy.PlaceFetched.route(lambda call: asyncio.to_thread(spare.place, call)),
             spare_copy.PrunePacks.route(lambda call: asyncio.to_thread(spare.prune, call)),
         ]

@@ -56,6 +56,15 @@ class SpareCopy:
             self._staging.mkdir(exist_ok=True)
             list(self._pool.map(fetch, call.packs))
 
+    def copy(self, call: spare_copy.CopyFiles) -> None:
+        def fetch(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(f"{call.folder}/{path}", self._staged(path))
+
+        with _explained():
+            self._staging.mkdir(exist_ok=True)
+            list(self._pool.map(fetch, call.paths))
+
     def place(self, call: spare_copy.PlaceFetched) -> spare_copy.Fetched:
         failed = [path for path, entry in call.files.items() if not self._place(path, entry)]
         for path, mtime_ns in call.folder_times.items():

@@ -37,7 +37,8 @@ _OF_TORCH_HUB = re.compile(r"trusted_list|.*\.partial|tmp\w{8}|.*/hub/[^/]+\.zip
 _OF_A_PREFIX = r"bin|sbin|lib\w*|include|share|etc|man|ssl|var|conda-meta|compiler_compat|targets|nvvm|\w+-conda.*"
 #: By folder of ours, the names that we and the installers give to what is directly in it. A folder's has a slash.
 _OURS = {
-    "state": rf"[^./]+|.+\.(lock|log|sock|pid)|(links|roster)\.json|included\.list|unlink\.sh|(parked|ray|library-).*"
+    "state": rf"[^./]+|.+\.(lock|log|sock|pid)|(links|roster|sharers)\.json|included\.list|unlink\.sh"
+    r"|(parked|ray|library-).*"
     rf"|(checkpoints|away|journal|guard|packages|job|fetched|claimed|digests|included-staging|{COPIES})/",
     "code": r"jupyter_gpuext/|__main__\.py|__pycache__/|(plan|recipe)\.json|(constraints|sent)\.txt",
     "env": rf"({_OF_A_PREFIX}|src|docs?)/?|pyvenv\.cfg|programs-below|CACHEDIR\.TAG|(LICEN[SC]E|README).*",

@@ -197,6 +197,7 @@ class Collection:
                 self.finder.adopt(path, replaces=False)
         placer = Placer(self.finder, self._scope, self._store, may_replace=may_replace, may_wait=may_wait)
         placer.ours_until_ns = self._ours_until_ns if is_boot else 0
+        placer.shared_from_ns = self._layout.shared_from_ns()
         placer.place((one for _, its in packs for one in its if only is None or one.entry.name in only), private)
         for pack, contents in packs:
             if all(one.entry.name in placer.placed for one in contents):

@@ -39,6 +39,8 @@ class Placer:
         self._borrower = Borrower(may_borrow=not scope.is_shared)
         #: On a shared host, what changed before this was changed by an earlier agent's processes.
         self.ours_until_ns = 0
+        #: On a machine that sessions share, what changed after this may be the work of another.
+        self.shared_from_ns: int | None = None
         #: The names that are as the checkpoint has them, those that wait, and why each of the others is neither.
         self.placed: set[str] = set()
         self.waiting: set[str] = set()
@@ -101,7 +103,7 @@ class Placer:
                 return
             if self._scope.is_synced(path, info, {}):
                 return
-            if not self._may_replace:  # it is newer
+            if not self._may_replace or self._is_a_neighbours_newer(path, info, entry):  # it is newer
                 if entry.kind != "removed":
                     self._finder.adopt(path, replaces=entry.replaces)
                     for log in sqlite_files.side_files(path) if sqlite_files.is_database_file(path) else ():
@@ -113,6 +115,12 @@ class Placer:
         self.placed.add(entry.name)
         if entry.kind != "folder":
             self._finder.adopt(path, replaces=entry.replaces)
+
+    def _is_a_neighbours_newer(self, path: str, info: os.stat_result, entry: Entry) -> bool:
+        """Each session's checkpoint holds what all wrote outside their projects, as of its own last save."""
+        if self.shared_from_ns is None or self._scope.is_ours_anyway(path):
+            return False
+        return info.st_ctime_ns > self.shared_from_ns and (entry.kind == "removed" or info.st_mtime_ns > entry.mtime_ns)
 
     def _keep_folder(self, path: str, entry: Entry, *, sets_mode: bool) -> None:
         self.placed.add(entry.name)

@@ -179,6 +179,8 @@ class Scope(Places):
             return False  # that was entered while it was empty
         if self.is_ours_anyway(path):
             return True
+        if name.startswith("gpuext-") and above == os.path.dirname(self.root) and path != self.root:
+            return False  # another session's, which may not have its plan yet
         return self.reaches(path) and path != self._volume and not _LEFT_OUT.fullmatch(self.name_of(path))
 
     def reaches(self, path: str) -> bool:

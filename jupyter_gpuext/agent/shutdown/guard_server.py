@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Protocol
 
-from ... import guard
+from ... import guard, sharers
 from ...link.tasks import Tasks
 from ...model.guard import AgentReport, Terms
 from ...protocol.calls import GuardStatus, SetTerms
@@ -51,11 +54,12 @@ class GuardServer:
         self._has_guard = False
         self._has_heard_guard = False
 
-    async def start(self, *, has_guard: bool) -> None:
+    async def start(self, machine: Path, *, has_guard: bool) -> None:
+        """`machine` is the state folder in which the guard runs."""
         self._has_guard = has_guard
         if has_guard:
-            await asyncio.start_unix_server(self._serve_guard, guard.SOCKET)
-            self._tasks.spawn(self._keep_guard_running())
+            await asyncio.start_unix_server(self._serve_guard, sharers.SOCKET)
+            self._tasks.spawn(self._keep_guard_running(machine / guard.STARTER))
 
     def hear_hub(self, note: HubIsHere) -> None:
         self._hub_heard_at = time.monotonic()
@@ -77,12 +81,12 @@ class GuardServer:
             safe=await self._work.work_is_safe(),
         )
 
-    async def _keep_guard_running(self) -> None:
+    async def _keep_guard_running(self, starter: Path) -> None:
         while True:
             await asyncio.sleep(RESTART_EVERY_S)
-            if time.monotonic() - self._guard_heard_at > RESTART_EVERY_S and guard.STARTER.exists():
+            if time.monotonic() - self._guard_heard_at > RESTART_EVERY_S and starter.exists():
                 with contextlib.suppress(OSError, ValueError):
-                    await (await asyncio.create_subprocess_exec("sh", guard.STARTER)).wait()
+                    await (await asyncio.create_subprocess_exec("sh", starter)).wait()
 
     async def _serve_guard(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
@@ -95,6 +99,8 @@ class GuardServer:
                 await self.wind_down(reason)
             writer.write(json.dumps(asdict(await self.report())).encode() + b"\n")
             await writer.drain()
+            if question.get("end"):
+                os.kill(os.getpid(), signal.SIGTERM)
 
     async def wind_down(self, reason: str) -> None:
         with self._activity.ignored():

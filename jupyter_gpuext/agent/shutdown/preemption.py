@@ -63,7 +63,7 @@ class Preemption:
         if service and not self._watching:
             self._watching.spawn(self._poll(*service))
 
-    async def until_told_to_end(self, has_hub: Callable[[], bool]) -> None:
+    async def until_told_to_end(self, has_hub: Callable[[], bool], on_told: Callable[[], object]) -> None:
         """SIGTERM is a notice. It ends the agent once there is nothing more to save, and nobody to tell."""
 
         def is_done() -> bool:
@@ -73,6 +73,7 @@ class Preemption:
 
         def on_signal() -> None:
             self._is_signalled = True
+            on_told()
             if not is_done():
                 self._notice("SIGTERM", SCHEDULERS_SIGNAL_S if self._layout.own_way else FALSE_SIGNAL_S)
             self._cells.changes.notify()

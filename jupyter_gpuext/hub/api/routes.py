@@ -20,13 +20,13 @@ from ...settings import Settings
 from ..billing.cost import cost_report
 from ..commands import files, login, output, own_files, variables
 from ..commands.attach import attach
+from ..commands.boxes_up import offers_with_boxes_up
 from ..commands.clean import clean
 from ..commands.doctor import check_provider_live
 from ..commands.drill import drill
 from ..commands.lifecycle import detach, down, forward, run_detached, set_limits, sleep, wake
 from ..commands.status import list_sessions
 from ..core import Hub
-from ..offers.listing import list_offers
 from ..session.lifecycle import Intent, Lifecycle
 from ..state.laptop_settings import LaptopSettings
 
@@ -133,7 +133,7 @@ async def _reconcile(call: Call) -> api.Outcome:
 
 
 async def _offers(call: Call) -> api.OfferList:
-    return await list_offers(call.hub.fleet.market, call.access(), call.body, call.hub.home.config_file)
+    return await offers_with_boxes_up(call.hub, call.access(), call.body)
 
 
 async def _providers(call: Call) -> list[api.ProviderInfo]:
@@ -218,7 +218,14 @@ ROUTES = [
     _verb("wake", "Get a box and restore", wake, Intent.WAKE),
     _verb("checkpoint", "Checkpoint now", variables.checkpoint, None),
     _verb("restore", "Go back to a checkpoint", variables.restore, Intent.USE, api.RestoreRequest),
-    _verb("drill", "Take the box away, as a preemption would", drill, None, api.DrillRequest),
+    Route(
+        "POST",
+        "/sessions/{session}/drill",
+        "Take the box away, as a preemption would",
+        lambda call: _verb("drill", "", partial(drill, hub=call.hub), None).run(call),
+        api.Outcome,
+        api.DrillRequest,
+    ),
     _verb("run", "Hand a notebook to the box, to run to its end", run_detached, Intent.USE, api.RunRequest),
     _verb("push", "Load a parcel of variables on the box", variables.push, Intent.USE, api.PushRequest),
     _verb("pull", "Pack variables of the box into a parcel", variables.pull, Intent.USE, api.PullRequest),

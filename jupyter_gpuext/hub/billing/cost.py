@@ -101,7 +101,7 @@ def _add(spend: Spend, span: Span, share: float, now: float) -> None:
     elif span.kind == "disk":
         spend.disk += span.price * billed
     else:
-        spend.hours += hours
+        spend.hours += hours / span.sharers
         spend.compute += span.price * billed
         spend.volumes += span.volume_price * hours
         spend.saved_by_spot += max((span.on_demand_price or 0) - span.price, 0) * billed

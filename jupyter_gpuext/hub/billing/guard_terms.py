@@ -18,7 +18,7 @@ def terms_of(session: SessionContext) -> Terms:
     limits = limits_of(session)
     limit_s = soonest_s(limits, of_session=True)
     cap_s = soonest_s(limits, of_session=False)
-    return Terms(session.settings.idle, limit_s, cap_s, session.ledger.clock.now(), away_s(session.record.setup))
+    return Terms(session.settings.idle, limit_s, cap_s, session.ledger.clock.now(), away_s(session.setup_in_force))
 
 
 def expiry_s(session: SessionContext, *, is_guarded: bool) -> float | None:

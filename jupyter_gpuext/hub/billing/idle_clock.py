@@ -35,6 +35,14 @@ class IdleClock:
         self.used_at = time.monotonic()
         self.is_asking = False
 
+    def note_use(self) -> None:
+        self.used_at = time.monotonic()
+
+    def note_work_of(self, other: IdleClock) -> None:
+        """Of another session on the same machine."""
+        is_working = other._session.state is State.BUSY and not other.is_asking
+        self._worked_at = max(self._worked_at, other.used_at, time.monotonic() if is_working else other._worked_at)
+
     def note_asking(self, is_asking: bool) -> None:
         self.is_asking = is_asking
 

@@ -8,9 +8,9 @@ from decimal import Decimal
 
 from ...model.errors import Refused
 from ...model.hints import Hint, Step
+from ...model.states import State
 from ...model.targets import is_for_rent
-from ...model.units import format_duration
-from ...settings import Settings
+from ...model.units import format_duration, parse_duration, parse_money
 from ..state.context import SessionContext
 from ..state.ledger import Ledger
 from ..state.records import SessionRecord
@@ -31,10 +31,12 @@ class Limit:
     advice: str
     #: As against the laptop's, whose time left changes with what other sessions do.
     is_sessions: bool = True
+    #: As against that of another session on the same box.
+    is_own: bool = True
 
     @property
     def refusal(self) -> Refused:
-        steps = (Step("Change limits", "set"),) if self.is_sessions else ()
+        steps = (Step("Change limits", "set"),) if self.is_sessions and self.is_own else ()
         return Refused(self.reached, code="limit_reached", hint=Hint(self.advice, steps))
 
     @property
@@ -47,7 +49,13 @@ class Limit:
 
 def limits_of(session: SessionContext) -> list[Limit]:
     rents = is_for_rent(session.record.setup.target)
-    limits = _own_limits(session.ledger, session.record, session.settings, rents=rents)
+    group = [session.record, *session.ledger.sharing_with(session.record)]
+    limits = [
+        limit
+        for record in group
+        if record is session.record or record.state is not State.ENDED
+        for limit in _limits_set_by(session.ledger, record, group, rents=rents)
+    ]
     cap = session.laptop_settings.read().monthly_cap if rents else None
     return limits if cap is None else [*limits, monthly_limit(session.ledger, cap, str(session.home.config_file))]
 
@@ -63,22 +71,34 @@ def require_within_limits(session: SessionContext) -> None:
             raise limit.refusal
 
 
-def _own_limits(ledger: Ledger, record: SessionRecord, settings: Settings, *, rents: bool) -> list[Limit]:
-    budget = settings.budget
-    max_time = settings.max_time
-    limits = []
+def _limits_set_by(ledger: Ledger, record: SessionRecord, group: list[SessionRecord], *, rents: bool) -> list[Limit]:
+    """They hold for the whole bill of a shared box. The first of `group` is the session that is told of them."""
+    budget = parse_money(record.setup.settings.get("budget", "off"))
+    max_time = parse_duration(record.setup.settings.get("max_time", "off"))
     if budget is None and max_time is None:
         return []
     seconds, cost = ledger.usage(record)
+    for other in group:
+        if other is not record:
+            since = max(record.first_span, record.shared_from_span, other.shared_from_span)
+            other_s, other_cost = ledger.spans.usage(other.id, since, ledger.clock.now())
+            seconds += other_s
+            cost += other_cost
+    is_own = record is group[0]
+    who = "The session has {} its" if is_own else f"The box has {{}} what {record.name} allows it, a"
+    command = "set" if is_own else f"gpuext set {record.name}"
+    limits = []
     if max_time is not None:
         name = f"--max-time of {format_duration(max_time)}"
-        reached = f"The session has used its {name}."
-        limits.append(Limit(name, seconds / max_time, max_time - seconds, reached, "Raise it with `set --max-time`."))
+        reached = f"{who.format('used')} {name}."
+        advice = f"Raise it with `{command} --max-time`."
+        limits.append(Limit(name, seconds / max_time, max_time - seconds, reached, advice, is_own=is_own))
     if budget is not None and (rents or cost > 0):
         name = f"--budget of {budget} USD"
-        left_s = _lasts_s(budget - cost, ledger.spans.rate(record.id))
-        reached = f"The session has spent its {name}."
-        limits.append(Limit(name, _share(cost, budget), left_s, reached, "Raise it with `set --budget`."))
+        left_s = _lasts_s(budget - cost, sum(ledger.spans.rate(one.id) for one in group))
+        reached = f"{who.format('spent')} {name}."
+        advice = f"Raise it with `{command} --budget`."
+        limits.append(Limit(name, _share(cost, budget), left_s, reached, advice, is_own=is_own))
     return limits
 
 

@@ -28,7 +28,7 @@ ON_VOLUME = "gpuext-away"
 
 
 def allowed_s(session: SessionContext) -> float:
-    return min((away_s(session.record.setup) or LONGEST_S) + MARGIN_S, LONGEST_S)
+    return min((away_s(session.setup_in_force) or LONGEST_S) + MARGIN_S, LONGEST_S)
 
 
 class AwayCopy:

@@ -142,6 +142,12 @@ class Box:
             self.is_being_collected = False
             watching.cancel()
 
+    def take_for_gone(self, error: BoxGone) -> None:
+        """Another session on the same machine has found it gone."""
+        self.link.end(error)
+        self._on_link(None)
+        self._on_link(error)
+
     def close(self) -> Transport | None:
         """Hands over the connection, if there is one, for the caller to use and close."""
         self._tasks.cancel()

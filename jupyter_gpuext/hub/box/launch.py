@@ -75,6 +75,23 @@ class Launch:
             raise
         return True
 
+    async def join(self, other: BoxRecord, stopped: BoxRecord | None) -> BoxRecord:
+        """Come onto the machine of another session. `stopped` is our folder there, from before a sleep."""
+        record = self._session.record
+        self.had_disk = stopped is not None
+        box = self._fleet.reserve_beside(record.id, record.setup, other, stopped)
+        self.box = box
+        try:
+            await self._prepare(box, "")
+            self._report.stage(f"Joining {box.machine_id}")
+            self.transports = {box.id: await self._fleet.join(box, self._report.ask)}
+        except BaseException:
+            await uninterrupted(self._releases.release(box, keep_disk=self.had_disk))
+            raise
+        finally:
+            self.box = None
+        return box
+
     async def create(self, useless: UselessBoxes) -> BoxRecord:
         """Work down the shortlist, passing over what is `useless` and adding to that."""
         record = self._session.record

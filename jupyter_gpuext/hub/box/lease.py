@@ -11,6 +11,7 @@ from ...checkpoint.storage.manifest import Manifest
 from ...link.tasks import Tasks, within
 from ...link.transport import Transport
 from ...model.errors import GpuextError
+from ...model.states import BoxState
 from ...model.text import counted, some, with_reasons
 from ...protocol.calls import CloseKernel
 from ...protocol.notes import Configure, State, Webhook
@@ -66,6 +67,16 @@ class Lease:
         self.meter = UsageMeter(session, record.price_per_hour)
         #: The box is known to have written nothing that the hub has not heard of.
         self.is_quiet = False
+        #: A drill is about to take the box.
+        self.is_doomed = False
+        self._has_ended = False
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether another session may come onto its box."""
+        box = self.box
+        is_going = self._has_ended or self.is_doomed or box.is_gone or box.state.notice or box.is_being_collected
+        return self.group.is_in_use and box.record.state is BoxState.RUNNING and not is_going
 
     @property
     def only_on_boxes(self) -> dict[str, str]:
@@ -75,8 +86,11 @@ class Lease:
     def note_quiet(self, is_quiet: bool) -> None:
         self.is_quiet = is_quiet
 
-    async def set_up(self, transports: Mapping[str, Transport]) -> None:
-        """Take boxes that have let us in to where their agents answer, and the files and packages are there."""
+    async def set_up(self, transports: Mapping[str, Transport], beside: Box | None = None) -> None:
+        """Take boxes that have let us in to where their agents answer, and the files and packages are there.
+
+        `beside` is another session's box on the same machine.
+        """
         box = self.box
         report = self._session.report
 
@@ -91,7 +105,7 @@ class Lease:
             await self.restorer.begin_set_up()
             # What a sleep left on its disk comes home beside the cells, and not before them.
             is_waited_for = not self.restorer.keeps_its_own
-            files = self._send_files() if is_waited_for else box.files.before_cell()
+            files = self._send_files(beside) if is_waited_for else box.files.before_cell()
             if self.restorer.has_files_to_place:
                 await box.environment.install(self.restorer.place_files_after(files))
                 await self.restorer.place_earlier_files()
@@ -100,8 +114,11 @@ class Lease:
 
         await self.group.set_up(set_up_head, transports)
 
-    async def _send_files(self) -> None:
-        await self.spare_copy.fetch()
+    async def _send_files(self, beside: Box | None) -> None:
+        if beside and beside.about and beside.record.setup.folder == self._session.record.setup.folder:
+            await self.spare_copy.copy_from(beside.about.folder, beside.files.entries)
+        else:
+            await self.spare_copy.fetch()
         await self.group.flush(self._session.report.progress, Effort.BARRIER)
         await self.box.files.paths.deliver()
 
@@ -234,6 +251,7 @@ class Lease:
         return Webhook(settings.webhook, session.record.name, settings.notify_after) if is_shared else None
 
     def _stop_background_work(self) -> None:
+        self._has_ended = True
         self._tasks.cancel()
         self.saver.close()
         self.away_copy.close()

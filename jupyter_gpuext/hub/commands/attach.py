@@ -12,7 +12,7 @@ from ...model.gpus import MODELS, read_name
 from ...model.offers import Offer
 from ...model.states import State
 from ...model.targets import parse_target
-from ...model.text import counted, printable
+from ...model.text import counted, printable, some
 from ...model.units import format_duration, format_price
 from ...model.wishes import Wish
 from ...settings import Settings
@@ -24,25 +24,42 @@ from ..files.first_upload import Upload, agree_on_upload, measure_uploads
 from ..fleet.shortlist import Shortlist
 from ..session.attachment import Attached, Attachment, keeps_its_box
 from ..session.lifecycle import Lifecycle
+from ..session.session import Session
 from ..setup.script_consent import confirm_folder_script
 from ..setup.secret_consent import offer_secrets
 from ..setup.source_consent import offer_sources
 from ..state.records import BoxRecord, Setup
 from ..state.session_secrets import require_secrets, secret_names
 from .attach_plan import by_name_or_key, check_request, find_session, make_folder_beside, plan_setup
+from .attach_with import (
+    awake_in_group,
+    begin_sharing,
+    group_kept_by,
+    request_on_box_of,
+    session_to_share,
+    take_over_settings,
+    with_offered_session,
+)
+from .boxes_up import as_offer, fitting_box_line
 from .status import as_number, session_info
 
 
 async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -> Outcome:
     """What cannot work is refused here, before a session is made or its box is given up."""
+    request = with_offered_session(request)
     check_request(request)
     known, request = await find_session(hub, request, hints)
     session = known.session if known else None
+    other = session_to_share(hub, request, session)
+    request = request_on_box_of(hub, request, other) if other else request
     await make_folder_beside(request, session, hub.report)
     setup, warnings = plan_setup(hub.home, request, session)
+    if other:
+        warnings += take_over_settings(setup, request, other, session)
+    share = (other.record.share or None) if other else group_kept_by(session, setup, request)
     settings = Settings(**setup.settings)
     target = parse_target(setup.target)
-    if target.is_named_machine:
+    if target.is_named_machine and not other:
         access = hub.fleet.access(settings, request.provider_environ, setup.context)
         setup.target = str(await hub.fleet.providers[target.provider].settle(target, access))
     brought = (session.secrets if session else {}) | request.secrets
@@ -53,18 +70,25 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
         offer = await shortlist.look(hub.report)
         if not request.target:
             setup.target = str(_wish_for(offer))
-    kept = session.lease.box.record if session and session.lease and keeps_its_box(session, setup, request) else None
+    is_kept = session is not None and keeps_its_box(session, setup, request, share)
+    kept = session.lease.box.record if session and session.lease and is_kept else None
+    beside = awake_in_group(hub, other or session) if share != "" and not kept else None
     # A job or a pod that is kept counts against its own quota, so a trial of another might be refused.
     is_tried = not parse_target(setup.target).wish and not (kept and hub.fleet.is_queued(target))
-    if is_tried or (not kept and (request.dry_run or not settings.wait)):
+    if not beside and (is_tried or (not kept and (request.dry_run or not settings.wait))):
         await shortlist.look(hub.report)
     if settings.store:
         await check_bucket(settings.store, request.provider_environ, may_write=not request.dry_run)
-    uploads = await measure_uploads(setup, session.record.setup if session and is_synced else None, hub.home)
+    synced = session if is_synced else beside
+    uploads = await measure_uploads(setup, synced.record.setup if synced else None, hub.home)
+    fitting = [] if kept or share != "" else list(filter(None, [fitting_box_line(hub, setup, session)]))
     if request.dry_run:
         warnings += await offer_secrets(setup, request, brought, hub.home, hub.report)
         advice = [f"{one.line} {one.advice}".strip() for one in uploads if one.needs_consent]
-        return replace(_with_upload(_dry_run(hub, setup, shortlist, kept), uploads), warnings=[*warnings, *advice])
+        plan = _dry_run_beside(hub, setup, beside) if beside else _dry_run(hub, setup, shortlist, kept)
+        return replace(_with_upload(plan, uploads), warnings=[*warnings, *advice, *fitting])
+    for line in fitting:  # now, while the user can still call it off
+        hub.report.notice(line)
     uploads = [await agree_on_upload(one, setup, hub.home, hub.report) for one in uploads]
     await confirm_folder_script(setup, hub.home, hub.report)
     await offer_sources(setup, hub.home, hub.report)
@@ -72,7 +96,9 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     request = replace(
         request, secrets={name: brought[name] for name in secret_names(setup, settings) if name in brought}
     )
-    if session and session.lease and not kept:  # the session works on, and may sleep, while a move waits for stock
+    if (
+        session and session.lease and not kept and not beside
+    ):  # the session works on, and may sleep, while a move waits for stock
         await shortlist.best(hub.report)
         if session.state is State.ENDED:
             raise Refused("The session was ended meanwhile, so nothing was rented. Run `attach` again.")
@@ -83,11 +109,13 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     lifecycle = by_name_or_key(hub, request) or known or hub.sessions.create("", request.key, setup).lifecycle
 
     async def carry_out() -> Outcome:
-        attached = await Attachment(hub.sessions, lifecycle, request, setup, shortlist).run()
+        group = begin_sharing(other) if other else share or ""
+        attached = await Attachment(hub.sessions, lifecycle, request, setup, shortlist, group).run()
         hub.write_ssh_config()
         info = session_info(lifecycle)
         outcome = _with_upload(_outcome(lifecycle, info, attached), uploads)
-        return _with_worst_case(outcome, _worst_case_of(hub, lifecycle.box, setup))
+        outcome = replace(outcome, notes=[*outcome.notes, *fitting])
+        return _with_worst_case(outcome, _worst_case_of(hub, lifecycle.box, lifecycle.session.setup_in_force))
 
     with lifecycle.session.report.to_caller(warnings):
         return await lifecycle.run(carry_out)
@@ -103,6 +131,8 @@ def _outcome(lifecycle: Lifecycle, info: SessionInfo, attached: Attached) -> Out
     others = f" and {counted(len(info.workers), 'more node')} like it" * bool(info.workers)
     opening = f"Attached to {info.target} as {info.name}: box {info.box_id} ({info.hardware}){others}, {price}."
     sentences = []
+    if info.shared_with:
+        sentences.append(f"It shares the box and its bill with {some(info.shared_with)}; the strictest limits hold.")
     if attached.variables:
         verb = "Restored" if attached.is_resumed else "Carried over"
         sentences.append(f"{verb} {counted(len(attached.variables), 'variable')}.")
@@ -125,7 +155,7 @@ def _dry_run(hub: Hub, setup: Setup, shortlist: Shortlist, kept: BoxRecord | Non
     script = " and run its set-up script" * bool(setup.settings.get("setup"))
     end = f"sync {setup.folder}{script}. Nothing was started."
     if kept:
-        return _with_worst_case(Outcome(f"Would keep {kept.id}, and {end}"), _worst_case_of(hub, kept, setup))
+        return _with_worst_case(Outcome(f"Would keep {kept.machine_id}, and {end}"), _worst_case_of(hub, kept, setup))
     offer, *others = shortlist.offers[:4]
     if not offer.gpu_count:
         cost = "" if hub.fleet.is_queued(parse_target(setup.target)) else " at no cost"
@@ -141,6 +171,14 @@ def _dry_run(hub: Hub, setup: Setup, shortlist: Shortlist, kept: BoxRecord | Non
     return Outcome(printable("\n".join(lines)), offers=infos, worst_case_usd=as_number(worst.usd))
 
 
+def _dry_run_beside(hub: Hub, setup: Setup, other: Session) -> Outcome:
+    assert other.lease
+    box = other.lease.box.record
+    text = f"Would share {box.machine_id} with {other.record.name}, and sync {setup.folder}. Nothing was started."
+    outcome = Outcome(text, offers=[as_offer(other)] if box.offer.gpu_count else [])
+    return _with_worst_case(outcome, _worst_case_of(hub, box, setup))
+
+
 def _with_upload(outcome: Outcome, uploads: list[Upload]) -> Outcome:
     """An editor shows it too, where the folder is more than the notebook's own."""
     notes = [*outcome.notes, *(one.line for one in uploads if one.start)]
@@ -151,7 +189,8 @@ def _worst_case_of(hub: Hub, box: BoxRecord | None, setup: Setup) -> WorstCase |
     if not box or not box.is_rented:
         return None
     span = hub.ledger.spans.open_span(box.id)
-    return WorstCase(box.offer, box.can, setup, not box.unguarded, span.seconds(hub.ledger.clock.now()) if span else 0)
+    held_s = span.earlier_s + span.seconds(hub.ledger.clock.now()) if span else 0
+    return WorstCase(box.offer, box.can, setup, not box.unguarded, held_s)
 
 
 def _with_worst_case(outcome: Outcome, worst: WorstCase | None) -> Outcome:

@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from functools import partial
 
 from ...model import api, hints
 from ...model.errors import BoxGone, Refused, UsageError, needs_consent
-from ...model.text import with_reasons
+from ...model.text import some, with_reasons
 from ...protocol.calls import GiveNotice
 from ...protocol.own_files import SaveFiles
 from ..box.lease import Lease
+from ..core import Hub
 from ..session.lifecycle import Lifecycle
 from ..session.session import Session
 from .shared import outcome_of
 
 
-async def drill(lifecycle: Lifecycle, request: api.DrillRequest) -> api.Outcome:
-    """It does not hold the session's lock during the notice, as the recovery needs that."""
-    session = lifecycle.session
+async def drill(lifecycle: Lifecycle, request: api.DrillRequest, hub: Hub) -> api.Outcome:
+    """A shared box is taken from all its sessions."""
     if not 0 <= request.notice_seconds <= api.LONGEST_NOTICE_S:
         raise UsageError(f"A notice is from 0 to {api.LONGEST_NOTICE_S} seconds. Write it like --notice 30.")
+    others = [one for one in lifecycle.sharing.others if one.lease] if lifecycle.session.lease else []
+    group = [lifecycle, *(hub.sessions.open(one.record.id).lifecycle for one in others)]
+    for one in group if others else ():  # so that none is taken away if another refuses
+        await one.run(partial(_spare_if_awake, one.session))
+    leases = [one.session.lease for one in group if one.session.lease]
+    try:
+        for lease in leases:
+            lease.is_doomed = True
+        awake = [one for one in group if one is lifecycle or one.session.lease]
+        text, *_ = await asyncio.gather(*(_drill_one(one, request) for one in awake))
+    finally:
+        for lease in leases:
+            lease.is_doomed = False
+    names = some(one.record.name for one in others)
+    return outcome_of(lifecycle, text + f" It was taken from {names} too." * bool(names))
+
+
+async def _spare_if_awake(session: Session) -> None:
+    if session.lease and session.settings.checkpoint != "off":
+        await _spare_finished_work(session, session.lease)
+
+
+async def _drill_one(lifecycle: Lifecycle, request: api.DrillRequest) -> str:
+    """It does not hold the session's lock during the notice, as the recovery needs that."""
+    session = lifecycle.session
     lease, was_busy, undo = await lifecycle.run(partial(_begin, lifecycle, request.notice_seconds))
     await session.changes.until(lambda: session.lease is not lease, request.notice_seconds)
     if (
@@ -32,7 +58,7 @@ async def drill(lifecycle: Lifecycle, request: api.DrillRequest) -> api.Outcome:
         then = f"The running cell goes on from checkpoint {head} on the next box."
     else:
         then = f"The next cell gets a new one, and starts from {f'checkpoint {head}' if head else 'no variables'}."
-    return outcome_of(lifecycle, f"{lease.box.id} was taken away. {then}{undo}")
+    return f"{lease.box.record.machine_id} was taken away. {then}{undo}"
 
 
 async def _begin(lifecycle: Lifecycle, notice_s: float) -> tuple[Lease, bool, str]:

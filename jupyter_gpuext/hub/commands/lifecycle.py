@@ -9,7 +9,7 @@ from ...model import api, hints
 from ...model.api import Outcome
 from ...model.errors import GpuextError, Refused, UsageError, needs_consent
 from ...model.states import BoxState, State
-from ...model.text import counted
+from ...model.text import counted, some
 from ...model.units import format_duration
 from ...settings import LIMITS, resolve
 from ..billing.worst_case import away_s
@@ -28,16 +28,23 @@ async def set_limits(lifecycle: Lifecycle, request: api.SetRequest) -> Outcome:
         raise UsageError("Say what to change: --idle, --away, --budget, --max-time or --max-price.")
     setup = session.record.setup
     resolve(session.home.config_file, Path(setup.folder), request.options)
-    session.configure(replace(setup, settings=setup.settings | request.options, flags=setup.flags | request.options))
+    inherited = [name for name in setup.inherited if name not in request.options]
+    options = request.options
+    session.configure(
+        replace(setup, settings=setup.settings | options, flags=setup.flags | options, inherited=inherited)
+    )
+    await lifecycle.sharing.pass_on_limits()
     if "idle" in request.options:
         session.touch()
     settings = session.settings
     budget, cap = ("off" if amount is None else f"{amount} USD" for amount in (settings.budget, settings.max_price))
     text = (
         f"Limits of {session.record.name}: idle {format_duration(settings.idle)}, "
-        f"away {format_duration(away_s(session.record.setup))}, "
+        f"away {format_duration(away_s(session.setup_in_force))}, "
         f"max time {format_duration(settings.max_time)}, budget {budget}, max price {cap}."
     )
+    if names := some(one.name for one in session.sharers):
+        text += f" It shares its box with {names}, and the strictest of their limits hold for all."
     session.report.log(text)
     outcome = outcome_of(lifecycle, text)
     if session.lease:
@@ -55,7 +62,8 @@ async def sleep(lifecycle: Lifecycle, request: api.Action) -> Outcome:
         return outcome_of(lifecycle, f"{session.record.name} is already asleep.")
     await session.confirm_interrupt("go to sleep")
     await lifecycle.release()
-    return outcome_of(lifecycle, f"{session.record.name} is asleep. {what_is_saved(session)} The next cell wakes it.")
+    text = f"{session.record.name} is asleep. {what_is_saved(session)} The next cell wakes it."
+    return outcome_of(lifecycle, text + _who_stays(lifecycle))
 
 
 async def wake(lifecycle: Lifecycle, request: api.Action) -> Outcome:
@@ -65,7 +73,7 @@ async def wake(lifecycle: Lifecycle, request: api.Action) -> Outcome:
     if lease := session.lease:
         await lease.box.link.ready()
         await session.detached_run.hand_to(lease)  # a `sleep` that failed has paused it
-        return outcome_of(lifecycle, f"{session.record.name} is awake on {lease.box.id}.")
+        return outcome_of(lifecycle, f"{session.record.name} is awake on {lease.box.record.machine_id}.")
     restored = await lifecycle.wake()
     info = session_info(lifecycle)
     text = f"{info.name} woke on {info.box_id}, with {counted(len(restored), 'variable')} restored."
@@ -89,9 +97,8 @@ async def down(lifecycle: Lifecycle, request: api.Action) -> Outcome:
     saved = session.checkpoints.find(session.record.head)
     keep_s = session.laptop_settings.read().keep_ended
     until = f", for up to {format_duration(keep_s)}" if keep_s and saved and saved.expires and not saved.store else ""
-    return outcome_of(
-        lifecycle, f"{name} has ended. {what_is_saved(session)} `attach --resume` takes it up again{until}."
-    )
+    text = f"{name} has ended. {what_is_saved(session)} `attach --resume` takes it up again{until}."
+    return outcome_of(lifecycle, text + _who_stays(lifecycle))
 
 
 async def detach(lifecycle: Lifecycle, request: api.DetachRequest) -> Outcome:
@@ -160,6 +167,11 @@ async def forward(lifecycle: Lifecycle, request: api.ForwardRequest) -> Outcome:
     local = await session.ports.forward(port, request.local)
     moved = f", as {wanted} is not free here" * (local != wanted)
     return outcome_of(lifecycle, f"Port {port} of the box is at http://localhost:{local}{moved}.")
+
+
+def _who_stays(lifecycle: Lifecycle) -> str:
+    names = some(one.record.name for one in lifecycle.sharing.others if one.lease)
+    return f" The box stays up for {names}." * bool(names)
 
 
 async def _prepare_detach(lifecycle: Lifecycle) -> Outcome:

@@ -15,6 +15,7 @@ from ..box.lease import Lease
 from ..checkpoints.saved import SavedCheckpoints
 from ..core import Hub
 from ..files.project_folder import ProjectFolder
+from ..fleet.shared_machine import is_held_by_others
 from ..fleet.shortlist import wake_cap
 from ..offers.listing import offer_info
 from ..session.lifecycle import Lifecycle
@@ -46,6 +47,7 @@ def session_info(lifecycle: Lifecycle) -> SessionInfo:
         why and f"UNGUARDED: {why}, so with the laptop away it cannot end its bill.",
     ]
     stopped = [one for one in session.boxes() if one.state is BoxState.STOPPED and one.is_rented]
+    stopped = [one for one in stopped if not is_held_by_others(session.ledger, one)]
     info = replace(
         _stored_info(session, session.checkpoints, problems),
         attached=session.output.client is not None,
@@ -59,9 +61,10 @@ def session_info(lifecycle: Lifecycle) -> SessionInfo:
         workers=[one.id for one in nodes[1:]],
     )
     if box:
-        price = float(box.price_per_hour * session.settings.nodes)
+        payers = 1 + sum(one.is_in_use for one in session.ledger.sharing_machine(box))
+        price = float(box.price_per_hour * session.settings.nodes) / payers
         offer = offer_info(box.offer) if box.offer.gpu_count else None
-        info = replace(info, provider=box.offer.provider, box_id=box.id, price_per_hour=price, offer=offer)
+        info = replace(info, provider=box.offer.provider, box_id=box.machine_id, price_per_hour=price, offer=offer)
     return _with_lease(info, lease) if lease else info
 
 
@@ -93,7 +96,8 @@ def _stored_info(session: SessionContext, checkpoints: SavedCheckpoints, problem
         hardware=None,
         idle_seconds=settings.idle,
         sleeps_in_seconds=None,
-        away_seconds=away_s(record.setup),
+        away_seconds=away_s(session.setup_in_force),
+        shared_with=[one.name for one in session.sharers] if record.state is not State.ENDED else [],
         budget=as_number(settings.budget),
         max_time_seconds=settings.max_time,
         max_price=as_number(settings.max_price),

@@ -69,6 +69,22 @@ class SpareCopy:
             with self._doing_without():
                 await self._fetch(listed)
 
+    async def copy_from(self, folder: str, entries: Mapping[str, Entry]) -> None:
+        """In place of `fetch`, where another session has these entries in that folder of the same machine."""
+        files = {path: one for path, one in entries.items() if one.kind == FILE and one.size and not one.is_database}
+        if not files:
+            return
+        self._session.report.progress("Copying the files that are on the box already")
+        with self._doing_without():
+            try:
+                await self._link.call(spare_copy.CopyFiles(folder, list(files)))
+            except GpuextError:
+                await self._link.call(spare_copy.PlaceFetched({}, {}))  # which frees the disk
+                raise
+            # An older version on the box would make a conflict.
+            wanted = {path: files[path] for path in await asyncio.to_thread(self._stamps, files)}
+            await self._link.call(spare_copy.PlaceFetched(wanted, await asyncio.to_thread(self._folder_times, wanted)))
+
     async def leave(self, entries: Mapping[str, Entry]) -> None:
         """At a sleep, once both sides have these entries."""
         files = {path: one for path, one in entries.items() if one.kind == FILE and one.size and not one.is_database}

@@ -98,7 +98,7 @@ async def arm(session: SessionContext, fleet: Fleet, box: BoxRecord) -> None:
     async def send(transport: Transport) -> None:
         assert release
         orders = {
-            "box": box.id,
+            "box": box.machine_id,
             "ways": release.ways,
             "release": release.script(box.label),
             "terms": asdict(terms_of(session)),
@@ -106,7 +106,7 @@ async def arm(session: SessionContext, fleet: Fleet, box: BoxRecord) -> None:
             "boot_file": first_stage.boot_file(box.label),
         }
         with contextlib.closing(transport):
-            shell = Shell(transport, f"{box.root}/state")
+            shell = Shell(transport, f"{described.root}/state")
             output = await shell.must(_ARM, json.dumps(orders).encode(), to="start the guard", otherwise="")
         armed = msgspec.json.decode("".join(facts(output, "guard")), type=_Armed)
         box.guard_ways = release.ways

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -13,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ...home import Home
-from ...link.agent_commands import vacate
+from ...link.agent_commands import set_sharers, vacate
 from ...link.peer import LinkLost
 from ...link.shell import Shell, facts
 from ...link.tasks import Progress, Tasks, polls, quietly, within
@@ -21,7 +22,7 @@ from ...link.transport import Transport
 from ...model.api import Ask, ClientContext, nobody
 from ...model.box_files import ONLY_COLLECTING
 from ...model.capabilities import Capabilities
-from ...model.errors import BoxGone, GpuextError
+from ...model.errors import BoxGone, GpuextError, Unreachable
 from ...model.guard import BOOT_GRACE_S, COUNT_FILE, GUARD_FOLDER, Terms
 from ...model.offers import Offer
 from ...model.states import BoxState
@@ -40,6 +41,7 @@ from ..offers.volumes import VolumePins
 from ..state.environs import Environs
 from ..state.ledger import Ledger
 from ..state.records import BoxRecord, Setup
+from .shared_machine import is_disk_wanted, is_disk_wanted_by_others, is_held_by_others, sharer_list
 
 #: How long a release waits for what was made for the box to go too, and how long that is tried after it.
 TIDY_WAIT_S = 3
@@ -49,6 +51,8 @@ LOOK_S = 10
 QUICK_START_S = 120
 #: A request that ends a bill does so within this, however long its confirmation takes to reach us.
 ENDING_S = 20
+#: How long one try to come onto a shared machine, or to leave it, may keep the others from releasing it.
+SHARING_S = 60
 
 
 @dataclass
@@ -72,6 +76,8 @@ class Fleet:
         self.pins = VolumePins(home.state / "volumes")
         self.market = Market(self.providers, home.state / "prices" / "seen")
         self.tidying = Tasks()
+        #: By shared machine: one session at a time starts it, stops it, or changes its list.
+        self._machines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def access(self, settings: Settings, environ: Mapping[str, str], context: ClientContext | None = None) -> Access:
         context = context or ClientContext("", "")
@@ -81,10 +87,11 @@ class Fleet:
         )
 
     def handles(self, box: BoxRecord, ask: Ask, progress: Progress = quietly) -> tuple[Provider, Box, Access]:
-        """What it takes to ask a box's provider about it."""
+        """What it takes to ask a box's provider about it, or about the machine that it shares."""
         setup = box.setup
+        machine = box.machine if box.machine and box.can.kind != "host" else box.own_machine
         access = self.access(Settings(**setup.settings), self.environs.of(box.session), setup.context)
-        described = Box(box.id, parse_target(setup.target), box.offer, box.label, box.root, group=box.group)
+        described = Box(machine.id, parse_target(setup.target), box.offer, machine.label, machine.root, group=box.group)
         return self.providers[box.offer.provider], described, replace(access, ask=ask, progress=progress)
 
     def capabilities(self, box: BoxRecord) -> Capabilities:
@@ -168,6 +175,47 @@ class Fleet:
         self._ledger.save_box(box, BoxState.CREATING)
         return box
 
+    def reserve_beside(self, session: str, setup: Setup, other: BoxRecord, stopped: BoxRecord | None) -> BoxRecord:
+        """Record the intent to share the machine of `other`, with a folder that is `stopped` or a new one."""
+        machine = other.machine or other.own_machine
+        other.use_machine(machine)
+        self._ledger.save_box(other)
+        if stopped:
+            stopped.use_setup(setup)
+            if not is_held_by_others(self._ledger, stopped):
+                stopped.use_machine(machine)
+            self._ledger.save_box(stopped, BoxState.STARTING)
+            return stopped
+        box_id = f"{machine.id}.{secrets.token_hex(2)}" if other.is_rented else _new_id(other.offer)
+        label = other.label if other.is_rented else self.label_prefix + box_id
+        access = self.access(Settings(**setup.settings), {}, setup.context)
+        box = BoxRecord(
+            box_id,
+            session,
+            label,
+            self.providers[other.offer.provider].root(label, session, access),
+            other.offer,
+            setup,
+            was_reached=other.can.kind != "host",
+            can=other.can,
+            on_demand_price=other.on_demand_price,
+            path_in_repository=path_in_repository(Path(setup.folder)),
+            machine=machine,
+        )
+        if other.offer.volume:
+            self.pins.keep(session, access.settings.volume, other.offer.volume)
+        self._ledger.save_box(box, BoxState.CREATING)
+        return box
+
+    async def join(self, box: BoxRecord, ask: Ask) -> Transport:
+        """After `reserve_beside`, which keeps the others from releasing the machine."""
+        if box.can.kind == "host":
+            return await self._bring_up(box, ask, quietly)
+        async with self._machines[box.machine_id]:
+            await self._send_sharers(box, ask)
+        self._ledger.save_box(box, BoxState.RUNNING)
+        return await self.connect(box, ask)
+
     async def private_address(self, box: BoxRecord) -> str:
         provider, described, access = self.handles(box, nobody)
         return await ability(provider, Groups).private_address(described, access)
@@ -186,6 +234,32 @@ class Fleet:
 
         `to_collect` is for a stopped one that is only to hand its work over, where a smaller machine can do that.
         """
+        if not box.machine:
+            return await self._bring_up(box, ask, progress, expires_in_s, briefly=briefly, to_collect=to_collect)
+        async with self._machines[box.machine_id]:
+            if not is_held_by_others(self._ledger, box):
+                if not box.is_rented:  # it gets a job or a pod of its own
+                    box.use_machine(box.own_machine)
+                transport = await self._bring_up(box, ask, progress, briefly=briefly, to_collect=to_collect)
+                with contextlib.ExitStack() as undo:
+                    undo.callback(transport.close)
+                    if box.is_rented:
+                        await self._send_sharers(box, ask)
+                    undo.pop_all()
+                return transport
+            self._ledger.save_box(box, BoxState.STARTING)
+        return await self.join(box, ask)
+
+    async def _bring_up(
+        self,
+        box: BoxRecord,
+        ask: Ask,
+        progress: Progress,
+        expires_in_s: float | None = None,
+        *,
+        briefly: bool = False,
+        to_collect: bool = False,
+    ) -> Transport:
         to_collect = to_collect and box.keeps_work_apart
         provider, described, access = self.handles(box, ask, progress)
         if briefly:
@@ -226,13 +300,76 @@ class Fleet:
     ) -> None:
         await again_if_dropped(lambda: self.connect(box, ask), work, transport)
 
-    async def release(self, box: BoxRecord, ask: Ask, *, keep_disk: bool, transport: Transport | None = None) -> None:
-        """Returns once it is confirmed. After a failure the ledger still holds the intent, for a retry."""
+    async def release(
+        self,
+        box: BoxRecord,
+        ask: Ask,
+        *,
+        keep_disk: bool,
+        transport: Transport | None = None,
+        spares_others: bool = True,
+    ) -> None:
+        """Returns once it is confirmed. After a failure the ledger still holds the intent, for a retry.
+
+        A shared machine goes with the last session to leave it. With `spares_others`, its disk stays for any of them.
+        """
+        keep_disk = keep_disk and is_disk_wanted(box, self._ledger.clock.now())
+        if not box.machine or box.can.kind == "host":
+            return await self._release(box, ask, keep_disk, keep_disk, transport)
+        if transport:
+            transport.close()
+        self._ledger.save_box(box, BoxState.STOPPING if keep_disk else BoxState.DESTROYING)
+        async with self._machines[box.machine_id]:
+            if await self._leave(box, ask):
+                box.expect_end(None, "guess")
+                box.note_seen(self._ledger.clock.now())
+                return self._ledger.save_box(box, BoxState.STOPPED if keep_disk else BoxState.DESTROYED)
+            if box.can.is_queued:
+                await self._end_allocation_of_another(box, ask)
+            keeps_machine = keep_disk or (spares_others and is_disk_wanted_by_others(self._ledger, box))
+            return await self._release(box, ask, keep_disk, keeps_machine, None)
+
+    async def _leave(self, box: BoxRecord, ask: Ask) -> bool:
+        """Returns False if no other session is on the machine, or it is gone."""
+        if not is_held_by_others(self._ledger, box):
+            return False
+        try:
+            await self._send_sharers(box, ask)
+        except BoxGone:
+            return False
+        except GpuextError:
+            if is_held_by_others(self._ledger, box):
+                raise
+            return False
+        return True
+
+    async def _send_sharers(self, box: BoxRecord, ask: Ask) -> None:
+        async def send(transport: Transport) -> None:
+            assert box.machine
+            with contextlib.closing(transport):
+                await set_sharers(transport, box.machine.root, sharer_list(self._ledger, box))
+
+        try:
+            await within(self.despite_drops(box, ask, None, send), SHARING_S)
+        except asyncio.TimeoutError:
+            raise Unreachable(f"{box.machine_id} does not answer. Try again.") from None
+
+    async def _end_allocation_of_another(self, box: BoxRecord, ask: Ask) -> None:
+        """What is left is a folder on the cluster's disk, like that of a session that had its own job or pod."""
+        if box.machine_id != box.id:
+            provider, described, access = self.handles(box, ask)
+            first = self._ledger.box(box.machine_id)
+            has_left_for_good = not first or first.state is BoxState.DESTROYED
+            await (provider.destroy if has_left_for_good else ability(provider, Stop).stop)(described, access)
+            self._ledger.end_span(box.id)
+            box.use_machine(box.own_machine)
+
+    async def _release(
+        self, box: BoxRecord, ask: Ask, keep_disk: bool, keeps_machine: bool, transport: Transport | None
+    ) -> None:
         provider, described, access = self.handles(box, ask)
+        described = replace(described, has_folder=box.was_reached)
         borrowed = provider.capabilities.borrowed
-        # A rented disk is billed, so it is kept only for work that is nowhere else, or for a time that was set.
-        is_worth_it = not box.is_rented or bool(box.stranded) or (box.keep_until or 0) > self._ledger.clock.now()
-        keep_disk = keep_disk and box.can_keep_disk and is_worth_it
         never_entered = box.state is BoxState.CREATING or (box.state is BoxState.STARTING and keep_disk)
         if box.state is BoxState.CREATING and box.ends_at and ability(provider, Billing).may_exist(described):
             await self._check_clock(box)
@@ -249,14 +386,14 @@ class Fleet:
         try:
             if borrowed and not never_entered:
                 await self.despite_drops(box, ask, transport, leave)
-            if keep_disk:
+            if keeps_machine:
                 await ability(provider, Stop).stop(described, access)
         except BoxGone:
-            keep_disk = False
+            keep_disk = keeps_machine = False
         finally:
             if transport:
                 transport.close()
-        if not keep_disk:
+        if not keeps_machine:
             await provider.destroy(described, access)
             if not box.was_reached:
                 self._take_real_price(box, ability(provider, Billing).real_price(described))
@@ -323,7 +460,7 @@ class Fleet:
     async def _read_guards_count(self, box: BoxRecord, transport: Transport) -> None:
         """The guard knows better than any forecast for how long the box ran after the hub last saw it."""
         with contextlib.suppress(GpuextError, msgspec.DecodeError):
-            done = await Shell(transport, box.root).attempt(
+            done = await Shell(transport, self.handles(box, nobody)[1].root).attempt(
                 f"echo gpuext:count=$(cat state/{GUARD_FOLDER}/{COUNT_FILE})"
             )
             count = msgspec.json.decode("".join(facts(done.output, "count")), type=_Count)

@@ -133,6 +133,7 @@ class Reconciler:
 
     async def _check_own(self, box_id: str, instance: Instance, provider: str, access: Access, asked_at: float) -> None:
         box = self._ledger.box(box_id)
+        box = box and self._ledger.last_on_machine(box)
         if box and (box.state is not BoxState.DESTROYED or (box.released_at or 0) > asked_at - LAG_S):
             return
         if not box:

@@ -26,6 +26,7 @@ from ..state.events import waiting_caller
 from ..state.link_speeds import ASSUMED_BYTES_PER_S, last_speed
 from ..state.records import UNSEEN_WORK, BoxRecord
 from .fleet import Fleet
+from .shared_machine import is_held_by_others, stranded_by_others
 
 #: The first and the longest wait before a release is tried again. A host of the user's own costs nothing, and may
 #: lock an account that is tried too often.
@@ -92,6 +93,10 @@ class Releases:
     async def retry_now(self) -> None:
         """The caller holds the lock, and has the user's word, which strays need too."""
         await self._release_all([box for box in self.session.boxes() if box.is_stray] or self._unfinished())
+
+    async def retry_leaving(self) -> None:
+        """The caller holds the lock, and is about to come onto a shared machine that it may not have left yet."""
+        await self._release_all([box for box in self._unfinished() if box.machine])
 
     async def still_rented(self) -> list[str]:
         """The caller holds the lock. Boxes that exist and should not, after one more try."""
@@ -187,6 +192,8 @@ class Releases:
         if not box or box.state is not BoxState.STOPPED:
             return
         state = await self._fleet.look(box)
+        if is_held_by_others(self.session.ledger, box):
+            return
         if state == "ending":
             lost = f" Lost with it: {with_reasons(box.stranded)}." if box.stranded else ""
             self.session.report.warn(f"The disk of {box.id} is gone from {box.offer.provider}.{lost}")
@@ -241,12 +248,13 @@ class Releases:
         try:
             await self._fleet.release(box, ask, keep_disk=keep_disk, transport=transport)
         except NotKept as error:
-            if box.stranded and not await self._has_held_long_enough(box, began):
+            stranded = stranded_by_others(session.ledger, box) | box.stranded
+            if stranded and not await self._has_held_long_enough(box, began):
                 raise
-            await self._fleet.release(box, ask, keep_disk=False)
-            if box.stranded:
+            await self._fleet.release(box, ask, keep_disk=False, spares_others=False)
+            if stranded:
                 lost = f"{box.id} could not be held any longer, and was destroyed. {error}"
-                session.report.announce("release_failed", f"{lost} Lost with it: {with_reasons(box.stranded)}.")
+                session.report.announce("release_failed", f"{lost} Lost with it: {with_reasons(stranded)}.")
         self._not_kept_at.pop(box.id, None)
 
     async def _has_held_long_enough(self, box: BoxRecord, attempt_began: float) -> bool:
@@ -262,7 +270,7 @@ class Releases:
         is_over = gives_up_on_copy(
             Counts(*box.overdue_s),
             is_spent=is_spent,
-            away_s=away_s(session.record.setup),
+            away_s=away_s(session.setup_in_force),
             guard_s=box.can.ending_s * box.is_guarded,
         )
         # The copy may have failed because the guard has made its own, and ended the machine.

@@ -29,9 +29,13 @@ from .session import Session
 _AT_START = ("setup", "data", *OF_ALLOCATION)
 
 
-def keeps_its_box(session: Session, setup: Setup, request: AttachRequest) -> bool:
-    """Whether the session's present box is what the request asks for."""
-    if not session.lease or not session.fleet.same_box_serves(session.record.setup, setup):
+def keeps_its_box(session: Session, setup: Setup, request: AttachRequest, share: str | None) -> bool:
+    """Whether the session's present box is what the request asks for. `share` is its group, and None a new one."""
+    if (
+        share != session.record.share
+        or not session.lease
+        or not session.fleet.same_box_serves(session.record.setup, setup)
+    ):
         return False
     return not request.offer or request.offer.strip().lower() == session.lease.box.record.offer.id
 
@@ -51,7 +55,13 @@ class Attachment:
     """One `attach`, while it holds the session's lock."""
 
     def __init__(
-        self, sessions: Sessions, lifecycle: Lifecycle, request: AttachRequest, setup: Setup, shortlist: Shortlist
+        self,
+        sessions: Sessions,
+        lifecycle: Lifecycle,
+        request: AttachRequest,
+        setup: Setup,
+        shortlist: Shortlist,
+        share: str,
     ) -> None:
         session = lifecycle.session
         self._sessions = sessions
@@ -61,6 +71,7 @@ class Attachment:
         self._request = request
         self._setup = setup
         self._shortlist = shortlist
+        self._share = share
         self._was_ended = session.state is State.ENDED
         #: The request comes from another kernel than the session's.
         self._joining = request.relay is not None and request.relay != session.record.relay
@@ -92,6 +103,7 @@ class Attachment:
         if request.relay:
             self._record.attach_relay(request.relay, request.kernel)
         session.save()
+        await self._lifecycle.sharing.pass_on_limits()
         await self._lifecycle.releases.destroy_stopped("moving on")
         return Attached(variables, self._resuming, backlog, self._notes)
 
@@ -108,8 +120,9 @@ class Attachment:
         if self._request.resume and not self._resuming:
             report.warn("There is nothing to resume, so this is a new session. `status --all` lists the others.")
         lease = session.lease
-        if lease and not keeps_its_box(session, self._setup, self._request):
-            await session.fleet.probe(self._setup, await self._shortlist.best(report), report.ask)
+        if lease and not keeps_its_box(session, self._setup, self._request, self._share):
+            if not self._share:
+                await session.fleet.probe(self._setup, await self._shortlist.best(report), report.ask)
             if not (self._starts_clean and self._record.run_output):  # --fresh has said to end it
                 await session.confirm_interrupt("move the session")
             await self._lifecycle.release(leaving=True)
@@ -225,6 +238,7 @@ class Attachment:
         if session.lease and changed:
             session.report.warn(f"A change to {' or '.join(changed)} applies when a box starts. Run `sleep` for that.")
         session.replace_secrets(self._request.secrets)
+        self._record.join_group(self._share, session.ledger.spans.next_id)
         session.configure(self._setup)
         if self._was_ended or before.origin != self._setup.origin:
             session.folder.mark()

@@ -26,6 +26,7 @@ from ..state.records import BoxRecord
 from .last_save import LastSave
 from .losses import Losses
 from .session import Session
+from .sharing import Sharing
 from .start import Start
 from .stopped_work import collect_work
 
@@ -52,8 +53,9 @@ class Lifecycle:
     that has it. A running cell does not hold it.
     """
 
-    def __init__(self, session: Session, on_event: Callable[[BoxEvent], None]) -> None:
+    def __init__(self, session: Session, sharing: Sharing, on_event: Callable[[BoxEvent], None]) -> None:
         self.session = session
+        self.sharing = sharing
         self.releases = Releases(session, session.checkpoints, session.fleet, self.run_if_free)
         self.losses = Losses(session, SupersededDisks(session, self.releases))
         #: The start or the release that is under way.
@@ -135,6 +137,7 @@ class Lifecycle:
                 lease = await self._lease_for_cell()
                 try:
                     await session.folder.require()
+                    await self.sharing.before_cell(lease)
                     await lease.group.before_cell()
                 except (Unreachable, BoxGone) as error:
                     session.report.progress(f"Reconnecting to the box. {error}")
@@ -167,7 +170,7 @@ class Lifecycle:
 
     async def wake(self, shortlist: Shortlist | None = None) -> list[str]:
         """Returns the names of the variables that were restored. `shortlist` is that of an `attach`."""
-        start = Start(self.session, self.releases, self.losses, shortlist)
+        start = Start(self.session, self.releases, self.losses, self.sharing, shortlist)
         self.start = start
         try:
             return await start.repeat(self._try_start)
@@ -178,11 +181,12 @@ class Lifecycle:
         """From each stopped box that can hand its work over with no GPU. The session has no lease."""
         for box in self.session.boxes():
             if box.state is BoxState.STOPPED and box.stranded and box.keeps_work_apart and not box.rank:
-                lease = self._begin_lease(box)
-                try:
-                    await collect_work(self.session, lease)
-                finally:
-                    await uninterrupted(self._end_lease("The box was released.", keep_disk=bool(box.stranded)))
+                async with self.sharing.turn():
+                    lease = self._begin_lease(box)
+                    try:
+                        await collect_work(self.session, lease)
+                    finally:
+                        await uninterrupted(self._end_lease("The box was released.", keep_disk=bool(box.stranded)))
 
     def note_restarted(self, lease: Lease) -> None:
         """The box that was taken for lost has been started again."""
@@ -304,7 +308,7 @@ class Lifecycle:
         restored = None if session.lease else await self.wake()
         assert session.lease
         if restored is not None:
-            text = f"Woke on {session.lease.box.id}, with {counted(len(restored), 'variable')} restored."
+            text = f"Woke on {session.lease.box.record.machine_id}, with {counted(len(restored), 'variable')} restored."
             session.output.send(to_client.Progress(text, final=True))
         return session.lease
 
@@ -312,17 +316,19 @@ class Lifecycle:
         session = self.session
         await start.check()
         self._fire(Trigger.RECOVER if start.is_recovery else Trigger.START)
-        try:
-            with session.report.timing("Getting the box"):
-                box = await start.restart_stopped_box()
-                if not box and not start.is_recovery:
-                    await self.collect_stopped_work()
-                box = box or await start.create_box()
-            lease = self._begin_lease(box, start.login_node)
-            restored = await start.set_up(lease)
-        except BaseException as error:
-            await uninterrupted(self._abandon_start(error, keep_disk=start.had_disk))
-            raise
+        async with contextlib.AsyncExitStack() as turn:
+            try:
+                with session.report.timing("Getting the box"):
+                    await turn.enter_async_context(self.sharing.turn())
+                    box = await start.restart_stopped_box()
+                    if not box and not start.is_recovery:
+                        await self.collect_stopped_work()
+                    box = box or await start.create_box()
+                lease = self._begin_lease(box, start.login_node)
+                restored = await start.set_up(lease)
+            except BaseException as error:
+                await uninterrupted(self._abandon_start(error, keep_disk=start.had_disk))
+                raise
         session.touch()
         self._fire(Trigger.UP)
         link = lease.box.link

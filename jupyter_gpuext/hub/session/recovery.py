@@ -7,7 +7,7 @@ import contextlib
 import time
 from functools import partial
 
-from ...model.errors import BoxGone, GpuextError
+from ...model.errors import BoxGone, BoxStopped, GpuextError
 from ...model.guard import AWAY_S
 from ...model.states import BoxState
 from ...protocol.calls import AwaitSaveOnNotice
@@ -49,6 +49,8 @@ class Recovery:
             self._report.log(f"The last save did not get through. {error}")
 
     async def after_loss(self, error: BoxGone) -> None:
+        if isinstance(error, BoxStopped):  # none of them may take a machine that is started to collect for theirs
+            self._lifecycle.sharing.tell_of_loss(self._box.record.machine_id, error)
         await self._lifecycle.run_if_on(self._lease, partial(self._collect_or_go_on, error))
 
     async def after_loss_of_worker(self, gone: Gone) -> None:
@@ -98,6 +100,15 @@ class Recovery:
         # A cluster's disk costs nothing to keep, so a GPU is not asked for only to look at it.
         may_wait = record.can.is_queued and not (session.cell or lease.at_risk() or session.record.run_output)
         was_away = is_stopped and not may_wait and self._was_away()
+        if was_away and record.machine:
+            await self._confirm_stop()  # which the others wait for
+        async with self._lifecycle.sharing.turn() if was_away else contextlib.nullcontext():
+            await self._go_on(error, is_stopped=is_stopped, was_away=was_away)
+
+    async def _go_on(self, error: BoxGone, *, is_stopped: bool, was_away: bool) -> None:
+        session = self._session
+        lease = self._lease
+        record = self._box.record
         needs_gpu = not record.keeps_work_apart or self._may_go_on_there()
         if was_away and needs_gpu and await self._start_again():
             if not self._box.state.cell and not session.record.run_output:
@@ -146,7 +157,11 @@ class Recovery:
         try:
             if not await self._confirm_stop():
                 return False
-            transport = await session.fleet.bring_up(record, report.ask, report.progress, briefly=True)
+            if (beside := self._lifecycle.sharing.lease_to_join) and record.can.is_queued:
+                session.fleet.reserve_beside(session.record.id, record.setup, beside.box.record, record)
+                transport = await session.fleet.join(record, report.ask)
+            else:
+                transport = await session.fleet.bring_up(record, report.ask, report.progress, briefly=True)
             async with armed_afterwards(session, session.fleet, [record], is_new=False):
                 await self._lease.take_up_again(transport)
         except GpuextError as error:

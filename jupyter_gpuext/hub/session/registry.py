@@ -20,6 +20,7 @@ from ..state.events import Events
 from ..state.ledger import Ledger
 from ..state.records import SessionRecord, Setup
 from .session import Session
+from .sharing import Sharing, Turns
 from .supervisor import Supervisor
 
 #: An ended session stays open for so long after a command, with any warnings that its user has not seen yet.
@@ -35,6 +36,7 @@ class Sessions:
         self._records = {record.id: record for record in ledger.sessions()}
         self._open: dict[str, Supervisor] = {}
         self._used_at: dict[str, float] = {}
+        self._turns: dict[str, Turns] = {}
         #: Those of the runs that `--via` hosts have.
         self.reserved_names: Callable[[], set[str]] = set
         with_boxes = ledger.sessions_with_boxes()
@@ -54,9 +56,13 @@ class Sessions:
 
     def open(self, session_id: str) -> Supervisor:
         if session_id not in self._open:
-            self._open[session_id] = Supervisor(self._new_session(self._records[session_id]))
+            session = self._new_session(self._records[session_id])
+            self._open[session_id] = Supervisor(session, Sharing(session, self._if_open, self._turns))
         self._used_at[session_id] = time.monotonic()
         return self._open[session_id]
+
+    def _if_open(self, session_id: str) -> Session | None:
+        return self._open[session_id].session if session_id in self._open else None
 
     def create(self, name: str, key: str, setup: Setup) -> Supervisor:
         """It counts as ended until it gets a box."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from ..state.session_secrets import require_secrets
 from .away_work import keep_last_sync, take_from_earlier_boxes
 from .losses import Losses
 from .session import Session
+from .sharing import Sharing
 
 #: How long a recovery looks for a box, unless `--wait` says longer.
 RECOVERY_WAIT_S = 1800
@@ -38,21 +40,27 @@ LONGEST_PAUSE_S = 300
 class Start:
     """One attach or wake. It may go through several boxes before one is ready."""
 
-    def __init__(self, session: Session, releases: Releases, losses: Losses, shortlist: Shortlist | None) -> None:
+    def __init__(
+        self, session: Session, releases: Releases, losses: Losses, sharing: Sharing, shortlist: Shortlist | None
+    ) -> None:
         """`shortlist` is that of an `attach`. A wake makes its own for each attempt."""
         self._session = session
         self._releases = releases
         self._losses = losses
+        self._sharing = sharing
         self._shortlist = shortlist
         #: It takes the place of a box that has just been lost.
         self.is_recovery = losses.is_replacement_due and not shortlist
         self._useless = UselessBoxes()
         self._lost_starts = 0
+        self._has_tried_own_box = False
         self._task: asyncio.Task[list[str]] | None = None
         self._called_off: str | None = None
         #: Of the present attempt: its launch, and its box once the set-up of that has begun.
         self._launch: Launch | None = None
         self._box_in_set_up: BoxRecord | None = None
+        #: The lease of the session whose machine it joins.
+        self._beside: Lease | None = None
 
     @property
     def box(self) -> BoxRecord | None:
@@ -79,6 +87,7 @@ class Start:
             while True:
                 self._launch = None
                 self._box_in_set_up = None
+                self._beside = None
                 try:
                     return await attempt(self)
                 except (BoxGone, Unhealthy) as error:
@@ -107,13 +116,17 @@ class Start:
         """The first step of an attempt. It also deals with what earlier boxes have left behind."""
         session = self._session
         fleet = session.fleet
+        self._launch = Launch(session, fleet, self._releases, self._shortlist or self._shortlist_for_wake())
+        if joined := await self._join():
+            return joined
         if self.is_recovery:
             await self._pause_after_preemptions()
-        self._launch = Launch(session, fleet, self._releases, self._shortlist or self._shortlist_for_wake())
         await self._confirm_second_box()
         workers = (box for box in session.boxes() if box.rank and box.state is BoxState.STOPPED)
         await asyncio.gather(*(collect_files(session, session.folder, fleet, self._releases, box) for box in workers))
         stopped = fleet.stopped_box(session.record.id, session.record.setup)
+        if stopped and stopped.keeps_work_apart and self._sharing.lease_to_join:  # its work can be had with no GPU
+            return None
         # A rented box that has just been lost would hardly start. A cluster's disk goes with any of its nodes.
         if stopped and (stopped.can.is_queued or not self.is_recovery) and await self._launch.restart(stopped):
             return stopped
@@ -121,7 +134,26 @@ class Start:
 
     async def create_box(self) -> BoxRecord:
         assert self._launch
-        return await self._launch.create(self._useless)
+        return await self._join() or await self._launch.create(self._useless)
+
+    async def _join(self) -> BoxRecord | None:
+        """Not while it has work that only a stopped machine of its own can hand over."""
+        session = self._session
+        assert self._launch
+        if not self._sharing.lease_to_join:
+            return None
+        await self._releases.retry_leaving()
+        lease = self._sharing.lease_to_join
+        stopped = session.fleet.stopped_box(session.record.id, session.record.setup)
+        if lease and stopped and stopped.is_rented and stopped.machine_id != lease.box.record.machine_id:
+            if stopped.stranded and not self._has_tried_own_box and not self.is_recovery:
+                self._has_tried_own_box = True
+                return None
+            stopped = None
+        if not lease:
+            return None
+        self._beside = lease
+        return await self._launch.join(lease.box.record, stopped)
 
     async def set_up(self, lease: Lease) -> list[str]:
         """Returns the names of the variables that were restored."""
@@ -136,10 +168,12 @@ class Start:
         await keep_last_sync(session, box.id)
         records = [one.record for one in lease.group.boxes]
         is_new = not launch.had_disk
-        async with armed_afterwards(
+        beside = self._beside.box if self._beside else None
+        arming = armed_afterwards(
             session, session.fleet, records, is_new=is_new, has_first_stage=launch.has_first_stage
-        ):
-            await lease.set_up(launch.transports)
+        )
+        async with contextlib.nullcontext() if beside else arming:
+            await lease.set_up(launch.transports, beside if is_new else None)
             if box.state.cell and not box.state.run and not session.requests.get(box.state.cell):
                 await box.link.call(EndCell())  # a stopped box takes up its loop, though that was given up
             await take_from_earlier_boxes(session, lease)
@@ -147,6 +181,9 @@ class Start:
                 restored = await lease.restorer.restore_head()
                 await lease.restorer.end_set_up()
             await lease.group.finish_set_up()
+        if beside:
+            box.record.use_guard_of(beside.record)
+            session.ledger.save_box(box.record)
         await lease.away_copy.allow()  # the lid may close as soon as a cell runs
         await session.detached_run.hand_to(lease)
         return restored
@@ -154,6 +191,12 @@ class Start:
     def _is_worth_another_box(self, error: GpuextError) -> bool:
         """Counts this failure."""
         box = self._box_in_set_up
+        if self._beside:
+            self._lost_starts += 1
+            if isinstance(error, BoxGone) and self._beside.box.record.can.kind != "host":
+                self._sharing.tell_of_loss(self._beside.box.record.machine_id, error)
+                return self._lost_starts <= LOST_STARTS
+            return False
         if not box or not box.is_rented:
             return False
         if isinstance(error, BoxGone) and box.offer.spot and not self._shortlist:  # its offer may be the only one
@@ -170,7 +213,7 @@ class Start:
         return True
 
     async def _confirm_second_box(self) -> None:
-        left = await self._releases.still_rented()
+        left = [*await self._releases.still_rented(), *self._sharing.unreleased]
         doubt = f"{some(left)} may still be billed."
         if left and not await self._session.report.confirm(f"{doubt} Get another box all the same?"):
             raise needs_consent(doubt, "Try again later, or add --yes to `attach` or `wake` to get another box.")

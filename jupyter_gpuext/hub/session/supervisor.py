@@ -18,6 +18,7 @@ from .cell_runner import CellRunner
 from .lifecycle import Lifecycle
 from .recovery import Recovery
 from .session import Session
+from .sharing import Sharing
 from .watch import BoxWatch, StartWatch
 
 RUN_RETRY_S = 30
@@ -26,9 +27,9 @@ RUN_RETRY_S = 30
 class Supervisor:
     """Puts a session together, and turns each event and each tick into calls on its parts."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, sharing: Sharing) -> None:
         self.session = session
-        self.lifecycle = Lifecycle(session, self._on_event)
+        self.lifecycle = Lifecycle(session, sharing, self._on_event)
         self.cells = CellRunner(self.lifecycle)
         self._tasks = NamedTasks()
         self._watch: StartWatch | BoxWatch | None = None
@@ -47,6 +48,7 @@ class Supervisor:
         if start:
             self._watch = self._watch or StartWatch(self.lifecycle, start, self._tasks)
         elif lease and lease.group.is_in_use:
+            self.lifecycle.sharing.note_activity(lease)
             self._watch = self._watch or BoxWatch(self.lifecycle, lease, self._tasks)
         if self._watch:
             self._watch.tick()

@@ -80,7 +80,7 @@ class StartWatch(_Watch):
         box = self._lifecycle.box
         lease = session.lease
         reason = limit_reached(session)
-        idle_s = session.settings.idle or away_s(session.record.setup)
+        idle_s = session.settings.idle or away_s(session.setup_in_force)
         stalled_s = time.monotonic() - max(self._worked_at, session.report.progressed_at)
         patience_s = idle_s and max(idle_s, session.settings.boot_timeout)
         action = decide_start(StartFacts(bool(reason), bool(box and box.is_rented), stalled_s, patience_s))
@@ -173,7 +173,7 @@ class BoxWatch(_Watch):
             stop_loses_work=bool(box.state.postponed or box.state.unsaved),
             save_has_failed=self._save_failed_at is not None,
             stalled_s=now - session.report.progressed_at,
-            away_s=away_s(session.record.setup),
+            away_s=away_s(session.setup_in_force),
             upgrade_waits=box.link.upgrade_waits,
         )
 
@@ -243,7 +243,7 @@ class BoxWatch(_Watch):
             return f"{reached} For {format_duration(self._counts.spent_s)} after that, {trouble}."
         if action is Action.END_IDLE:
             return f"It was idle, and for {format_duration(self._counts.idle_s)} {trouble}."
-        return f"It was held for --away, {format_duration(away_s(session.record.setup))}, and {trouble}."
+        return f"It was held for --away, {format_duration(away_s(session.setup_in_force))}, and {trouble}."
 
     async def _end(self, cause: str) -> None:
         """Whoever holds the lock may be what is stuck, so the bill does not wait for it."""

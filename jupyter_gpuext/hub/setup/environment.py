@@ -60,6 +60,7 @@ class BoxEnvironment:
         self._fetch = login_node.prepare if login_node else self._prepare
         #: Of the secrets that this hub has given the box. None after its agent was replaced.
         self._sent_stamp: list[object] | None = []
+        self._seen_beside: dict[str, Additions] = {}
 
     @property
     def lacks_environ(self) -> bool:
@@ -129,6 +130,17 @@ class BoxEnvironment:
         """For a worker: install what the user has added on the head."""
         if head._packages.additions != self._packages.additions:
             self._packages.use_additions(head._packages.additions)
+            await self._install_additions()
+
+    async def add_what_is_new_on(self, other: BoxEnvironment) -> None:
+        """For a session beside another in the same project: install what that has added since we last looked."""
+        theirs = other._packages.additions
+        ours = self._packages.additions
+        before = self._seen_beside.get(other._box.id)
+        self._seen_beside[other._box.id] = theirs
+        added = ours.with_news_of(theirs, before)
+        if added != ours:
+            self._packages.use_additions(added)
             await self._install_additions()
 
     def forget_additions(self) -> None:

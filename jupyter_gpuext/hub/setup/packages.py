@@ -61,7 +61,7 @@ class Packages:
     @property
     def is_new_to_us(self) -> bool:
         """Whether it is a rented box that holds nothing yet, which can be given up for another."""
-        return self._box.is_rented and not (self._box.set_up_s or self._box.stranded)
+        return self._box.is_rented and not (self._box.set_up_s or self._box.stranded or self._box.machine)
 
     def plan(self) -> Plan:
         box = self._box

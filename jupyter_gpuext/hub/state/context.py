@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ...home import Home
 from ...model.secrets import guarded_values
 from ...model.states import State
-from ...settings import Settings
+from ...settings import Settings, strictest
 from .events import Events, Reporter
 from .laptop_settings import LaptopSettings
 from .ledger import Ledger
@@ -24,7 +25,8 @@ class SessionContext:
         self.ledger = ledger
         self.dir = home.session(record.id)
         self.report = Reporter(events, record.id, self.dir / "log")
-        self.settings = Settings(**record.setup.settings)
+        self._values = dict(record.setup.settings)
+        self._settings = Settings(**self._values)
         #: Never stored. After a restart, the next client brings them again.
         self.secrets: dict[str, str] = {}
         self._masked: set[str] = set()
@@ -32,6 +34,26 @@ class SessionContext:
     @property
     def state(self) -> State:
         return self.record.state
+
+    @property
+    def sharers(self) -> list[SessionRecord]:
+        """The other sessions on its box, awake or asleep."""
+        return [one for one in self.ledger.sharing_with(self.record) if one.state is not State.ENDED]
+
+    @property
+    def setup_in_force(self) -> Setup:
+        """On a shared box, the strictest of the sessions' limits hold."""
+        setup = self.record.setup
+        others = [one.setup.settings for one in self.sharers]
+        return replace(setup, settings=strictest(setup.settings, others)) if others else setup
+
+    @property
+    def settings(self) -> Settings:
+        values = self.setup_in_force.settings
+        if values != self._values:
+            self._values = dict(values)
+            self._settings = Settings(**values)
+        return self._settings
 
     @property
     def laptop_settings(self) -> LaptopSettings:
@@ -46,7 +68,6 @@ class SessionContext:
 
     def configure(self, setup: Setup) -> None:
         self.record.setup = setup
-        self.settings = Settings(**setup.settings)
         self.save()
 
     def note_problem(self, text: str | None) -> None:

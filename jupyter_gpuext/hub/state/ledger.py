@@ -35,6 +35,8 @@ MIGRATIONS = [
     """,
     "ALTER TABLE spans ADD COLUMN is_worker INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE spans ADD COLUMN least_s REAL; ALTER TABLE spans ADD COLUMN most_s REAL",
+    "ALTER TABLE spans ADD COLUMN sharers INTEGER NOT NULL DEFAULT 1; "
+    "ALTER TABLE spans ADD COLUMN earlier_s REAL NOT NULL DEFAULT 0",
 ]
 #: A box that is found ended so long after it was last known to run has ended unseen.
 UNSEEN_S = 90
@@ -59,7 +61,9 @@ class Ledger:
         self.clock = Clock()
         self._copies = LedgerCopies(path.with_name("ledger-copies"))
         self._copied: dict[str, object] = {}
+        self._sharing: dict[str, SessionRecord] = {}
         self._take_up_copies()
+        self._sharing = {session.id: session for session in self.sessions() if session.share}
         self._notebooks: dict[str, str | None] | None = None
 
     def close(self) -> None:
@@ -93,13 +97,32 @@ class Ledger:
             self._file.write("REPLACE INTO sessions VALUES (?, ?)", (session.id, _text(session)))
             if session.state is State.ENDED:
                 self.spans.end_sleep(session.id, self.clock.now())
+        self._sharing.pop(session.id, None)
+        if session.share:
+            self._sharing[session.id] = session
         if self._notebooks is not None:
             self._notebooks[session.id] = session.open_notebook
         # Most saves are for a new checkpoint, which a box that is taken up again has too.
+        essence: tuple[object, ...]
         essence = (session.state in AWAKE or session.state, session.relay, session.name, session.key, session.setup)
+        essence += (session.share,)
         if self._copied.get(session.id) != essence or session.state in AT_REST:
             self._copied[session.id] = essence
             self._copy(session.id)
+
+    def sharing_with(self, session: SessionRecord) -> list[SessionRecord]:
+        """The other sessions of its group, ended ones too."""
+        return [one for one in self._sharing.values() if one.share == session.share and one.id != session.id]
+
+    def sharing_machine(self, box: BoxRecord) -> list[BoxRecord]:
+        """The other sessions' rows on its machine."""
+        rows = self.all_boxes() if box.machine else []
+        return [one for one in rows if one.machine_id == box.machine_id and one.id != box.id]
+
+    def last_on_machine(self, box: BoxRecord) -> BoxRecord:
+        """Of the rows that were ever on its machine, one that is left, or else the last that was released."""
+        rows = self._boxes("json_extract(record, '$.machine.id') = ?", box.id) if box.machine else []
+        return max([box, *rows], key=lambda one: (one.state is not BoxState.DESTROYED, one.released_at or 0))
 
     def boxes(self, session: str) -> list[BoxRecord]:
         """Those that may still exist."""
@@ -247,16 +270,61 @@ class Ledger:
         self._file.write("REPLACE INTO boxes VALUES (?, ?, ?, ?)", (box.id, box.session, box.state.value, _text(box)))
 
     def _begin_run(self, box: BoxRecord, at: float) -> None:
-        self.spans.end_sleep(box.session, at)
+        self._end_sleeps(box.session, at)
         self._begin_span(box, "compute", at)
+        self._split_bill(box, at)
 
-    def _begin_span(self, box: BoxRecord, kind: Kind, at: float) -> None:
-        step_s = box.can.billing_step_s if kind == "compute" else 1
-        self.spans.begin(box.id, box.session, kind, box.offer, at, step_s, box.on_demand_price, is_worker=box.rank > 0)
+    def _begin_span(self, box: BoxRecord, kind: Kind, at: float, sharers: int = 1, earlier_s: float = 0) -> None:
+        self.spans.begin(
+            box.id,
+            box.session,
+            kind,
+            box.offer,
+            at,
+            box.can.billing_step_s if kind == "compute" else 1,
+            box.on_demand_price if kind == "compute" else None,
+            is_worker=box.rank > 0,
+            sharers=sharers,
+            earlier_s=earlier_s,
+        )
+
+    def _split_bill(self, box: BoxRecord, at: float, *, is_seen: bool = True) -> None:
+        """A shared machine is paid in equal parts by the sessions that are on it, and its stopped disk by all.
+
+        One that ended unseen has ended for the others too, so their spans stay as they are until each finds that out.
+        """
+        if not box.machine:
+            return
+        rows = [box, *self.sharing_machine(box)]
+        spans = {span.box: span for span in self.spans.open_spans()}
+        running = {row.id: span for row in rows if (span := spans.get(row.id)) and span.kind == "compute"}
+        kind: Kind = "compute" if running else "disk"
+        payers = set(running) or {row.id for row in rows if row.is_rented and row.state is not BoxState.DESTROYED}
+        earlier_s = max((span.earlier_s + span.seconds(at) for span in running.values()), default=0)
+        for row in rows:
+            span = spans.get(row.id)
+            wanted = (kind, len(payers)) if row.id in payers else None
+            if (span and (span.kind, span.sharers)) != wanted and (is_seen or row.id not in running):
+                self.spans.run_goes_on(row.id)
+                began = self.spans.end(row.id, at)
+                if wanted:
+                    self._begin_span(row, kind, began, len(payers), earlier_s)
+
+    def _end_sleeps(self, session: str, at: float) -> None:
+        """Sessions that share a box save its price once."""
+        record = self._sharing.get(session)
+        for one in [session, *(other.id for other in (self.sharing_with(record) if record else ()))]:
+            self.spans.end_sleep(one, at)
+
+    def _is_running_for_others(self, box: BoxRecord) -> bool:
+        others = {one.id for one in self.sharing_machine(box)}
+        return any(span.box in others and span.kind == "compute" for span in self.spans.open_spans())
 
     def _begin_sleep(self, box: BoxRecord) -> None:
         """A session sleeps as a whole, so a head's span stands for its group."""
-        if not box.rank:
+        if not box.rank and not self._is_running_for_others(box):
+            if box.machine:
+                self._end_sleeps(box.session, self.clock.now())
             nodes = int(box.setup.settings.get("nodes", 1))
             self.spans.begin_sleep(box.id, replace(box.offer, price_per_hour=nodes * box.price_per_hour))
 
@@ -278,11 +346,14 @@ class Ledger:
             return
         if box.is_rented and latest - max(earliest, span.began) > UNSEEN_S:
             self.spans.note_unseen_end(box.id, earliest, latest)
+        if self._is_running_for_others(box):
+            self.spans.run_goes_on(box.id)
         at = self.spans.end(box.id, at)
         if was_idle:
             self._begin_sleep(box)
         if is_stopped and box.is_rented:
             self.spans.begin(box.id, box.session, "disk", box.offer, at)
+        self._split_bill(box, at, is_seen=now - at < UNSEEN_S)
 
     def _copy(self, session_id: str) -> None:
         row = self._file.read("SELECT record FROM sessions WHERE id = ?", (session_id,)).fetchone()
@@ -307,6 +378,7 @@ class Ledger:
                     self._put(box)
                     if billed := copy.billed.get(box.id):
                         self._begin_span(box, *billed)
+                        self._split_bill(box, billed[1])
                 if copy.head:
                     self._put_checkpoint(session.id, copy.head, pinned=False)
 

@@ -16,6 +16,7 @@ from ...model.guard import Way
 from ...model.offers import Offer
 from ...model.states import BoxState, State
 from ...model.text import with_reasons
+from ...settings import LIMITS
 
 EndsBy = Literal["idle", "limit", "guess"]
 #: Among a box's `stranded`, for what the hub had no chance to hear of.
@@ -44,6 +45,12 @@ class Setup:
     start: str = ""
     #: The secrets that the user agreed to send when asked, as `--secret` would name them.
     granted: list[str] = field(default_factory=list)
+    #: The limits that it took over with `--with`, and that follow those of the other sessions on its box.
+    inherited: list[str] = field(default_factory=list)
+
+    @property
+    def chosen_limits(self) -> set[str]:
+        return {name for name in LIMITS if name in self.settings and name not in self.inherited}
 
     @property
     def origin(self) -> str:
@@ -110,6 +117,9 @@ class SessionRecord:
     folder_is_missing: bool = False
     #: Where its boxes' files went while the folder was missing, until the folder has them.
     rescue: str | None = None
+    #: Sessions with the same share their boxes, and their bill from that span on.
+    share: str = ""
+    shared_from_span: int = 0
 
     @property
     def open_notebook(self) -> str | None:
@@ -141,6 +151,12 @@ class SessionRecord:
         self.first_span = first_span
         self.warned = []
 
+    def join_group(self, share: str, next_span: int) -> None:
+        """An empty name is no group."""
+        if share != self.share:
+            self.share = share
+            self.shared_from_span = next_span
+
     def attach_relay(self, relay: str, kernel: str | None) -> None:
         self.relay = relay
         self.kernel = kernel
@@ -166,9 +182,18 @@ class SessionRecord:
         vars(self).update({name: value for name, value in vars(before).items() if name not in kept})
 
 
+@dataclass(frozen=True)
+class Machine:
+    """A machine that sessions share, by the box for which it was got."""
+
+    id: str
+    label: str
+    root: str
+
+
 @dataclass
 class BoxRecord:
-    """A box's row in the ledger."""
+    """A box's row in the ledger. On a shared machine each session has a row, with a folder and an agent of its own."""
 
     id: str
     session: str
@@ -209,6 +234,20 @@ class BoxRecord:
     rank: int = 0
     #: Where the folder lay below its repository's top when the box was made. The box keeps it at that path for good.
     path_in_repository: str = ""
+    #: Only for one that is or was shared.
+    machine: Machine | None = None
+
+    @property
+    def machine_id(self) -> str:
+        return self.machine.id if self.machine else self.id
+
+    @property
+    def own_machine(self) -> Machine:
+        return Machine(self.id, self.label, self.root)
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.state in (BoxState.CREATING, BoxState.STARTING, BoxState.RUNNING)
 
     @property
     def price_per_hour(self) -> Decimal:
@@ -257,6 +296,15 @@ class BoxRecord:
 
     def describe_loss(self, error: GpuextError) -> str:
         return f"{self.id} is gone. {error} Lost with it: {with_reasons(self.stranded)}."
+
+    def use_machine(self, machine: Machine | None) -> None:
+        self.machine = machine
+
+    def use_guard_of(self, other: BoxRecord) -> None:
+        self.guard_ways = other.guard_ways
+        self.unguarded = other.unguarded
+        self.expect_end(other.ends_at, other.ends_by)
+        self.ends_at_latest = other.ends_at_latest
 
     def use_setup(self, setup: Setup) -> None:
         self.setup = setup

@@ -27,7 +27,7 @@ SPAN_TABLES = """
     CREATE INDEX spans_by_end ON spans (ended, began, cost)
 """
 _COLUMNS = "id, box, session, provider, kind, price, volume_price, on_demand_price, step, began, ended, is_worker"
-_COLUMNS += ", least_s, most_s"
+_COLUMNS += ", least_s, most_s, sharers, earlier_s"
 
 
 class Span(NamedTuple):
@@ -50,12 +50,16 @@ class Span(NamedTuple):
     #: Where nobody saw it end: how short and how long it may really have been.
     least_s: float | None = None
     most_s: float | None = None
+    #: The prices are this session's part of a machine that so many pay for.
+    sharers: int = 1
+    #: For how long the machine had run before, in spans that had other payers.
+    earlier_s: float = 0
 
     def lasting(self, seconds: float | None) -> Span:
         return self if seconds is None else self._replace(ended=self.began + seconds)
 
     def held_s(self, now: float) -> float:
-        return self.seconds(now) * (self.kind == "compute" and not self.is_worker)
+        return self.seconds(now) * (self.kind == "compute" and not self.is_worker) / self.sharers
 
     def seconds(self, now: float) -> float:
         return max(0.0, (now if self.ended is None else self.ended) - self.began)
@@ -64,7 +68,9 @@ class Span(NamedTuple):
         """A part of a billing step counts whole once the span has ended."""
         if self.ended is None or self.step_s <= 1:
             return self.seconds(now) / 3600
-        return math.ceil(self.seconds(now) / self.step_s) * self.step_s / 3600
+        run_s = self.earlier_s + self.seconds(now)
+        rest_of_step_s = math.ceil(run_s / self.step_s) * self.step_s - run_s
+        return (self.seconds(now) + rest_of_step_s * self.sharers) / 3600
 
     def cost(self, now: float) -> float:
         if self.kind == "sleep":
@@ -140,14 +146,16 @@ class Spans:
         on_demand: Decimal | None = None,
         *,
         is_worker: bool = False,
+        sharers: int = 1,
+        earlier_s: float = 0,
     ) -> None:
         price = offer.stopped_per_hour if kind == "disk" else offer.price_per_hour
         volume = offer.volume.price_per_hour if offer.volume and kind == "compute" else 0
-        prices = float(price), float(volume), float(on_demand) if on_demand else None
+        prices = float(price) / sharers, float(volume) / sharers, float(on_demand) / sharers if on_demand else None
         self._file.write(
             "INSERT INTO spans (box, session, provider, kind, price, volume_price, on_demand_price, step, began, "
-            "is_worker) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (box, session, offer.provider, kind, *prices, step_s, at, is_worker),
+            "is_worker, sharers, earlier_s) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (box, session, offer.provider, kind, *prices, step_s, at, is_worker, sharers, earlier_s),
         )
 
     def end(self, box: str, at: float) -> float:
@@ -156,6 +164,11 @@ class Spans:
             at = max(at, span.began)
             self._put(span._replace(ended=at))
         return at
+
+    def run_goes_on(self, box: str) -> None:
+        """Its open span is about to end on a machine that stays up, so no billing step is rounded up for it."""
+        if span := self.open_span(box):
+            self._file.write("UPDATE spans SET step = 1 WHERE id = ?", (span.id,))
 
     def note_unseen_end(self, box: str, earliest: float, latest: float) -> None:
         """For a run that is about to be ended by an estimate."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....link.agent_commands import START_AGENT
-from ....model.box_files import AGENT_LOCK, AGENT_PID, ENDED_ITSELF, UNCLAIMED
+from ....model.box_files import AGENT_PID, ENDED_ITSELF, OF_ONE_RUN, UNCLAIMED
 from ....model.text import last_lines
 from ....settings import Settings
 from ... import images
@@ -33,7 +33,7 @@ _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "Creat
 _NO_SIDECARS = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
 # The pod lasts as long as this does: while there is an agent, or may yet be one. It passes a SIGTERM on.
 _HOLDER = f"""\
-umask 077; mkdir -p "$1" && cd "$1" && rm -f {AGENT_PID} {ENDED_ITSELF} {AGENT_LOCK} || exit
+umask 077; mkdir -p "$1" && cd "$1" && rm -f {OF_ONE_RUN} || exit
 has_agent() {{ read -r pid 2>/dev/null <{AGENT_PID} && kill -0 "$pid" 2>/dev/null; }}
 trap 'told=yes; has_agent && kill "$pid"' TERM
 left=$2

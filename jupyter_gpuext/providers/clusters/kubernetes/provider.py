@@ -120,7 +120,7 @@ class Kubernetes(Stop, Volumes, Provider):
         has_run = self._state / box.id
         async with _Pods(box, access) as own:
             await own.remove(box.label)
-            if box.offer.volume and has_run.exists():
+            if box.offer.volume and (has_run.exists() or box.has_folder):
                 await own.remove_folder()
         has_run.unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from ....link.agent_commands import job_command
 from ....link.shell import facts, quote_path
 from ....link.tasks import within
 from ....link.transport import Finished, Transport, run
-from ....model.box_files import AGENT_LOCK, AGENT_PID, ENDED_ITSELF
+from ....model.box_files import AGENT_PID, ENDED_ITSELF, OF_ONE_RUN
 from ....model.errors import Refused, Transient, UnknownOutcome, UsageError
 from ....model.text import last_lines, printable, some, suggestion
 from ....settings import Settings
@@ -109,7 +109,7 @@ class Queue:
         flags = [*sbatch_flags(partition, self._settings), f"--job-name={label}", "--output=agent.log"]
         batch = f"#!/bin/bash -l\n{with_modules(self._settings)}{job_command(root)}"
         done = await self._run(
-            f"cd {quote_path(root + '/state')} && rm -f {AGENT_PID} {ENDED_ITSELF} {AGENT_LOCK} agent.log && "
+            f"cd {quote_path(root + '/state')} && rm -f {OF_ONE_RUN} agent.log && "
             f"sbatch {shlex.join(flags)} <<'BATCH'\n{batch}\nBATCH"
         )
         if done.status:

@@ -1,0 +1,74 @@
+"""Brings a machine in line with the hub's list of the sessions that share it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import msgspec
+
+from ... import sharers
+from ...model.box_files import AGENT_LOCK, AGENT_PID, MACHINE_FILE, SHARERS_FILE, UNLINK_SCRIPT
+from ...model.guard import GUARD_FOLDER, Sharer, SharerList
+from ...system import box_processes, end_processes, write_atomically
+from ..layout import ALLOCATION_SOCKET, CLAIM, Layout
+
+#: What the guard, a job or a pod still needs when the session for which the machine was got has left it.
+_NEEDED = frozenset(("state", "env", "conda", "code", "tools"))
+_NEEDED_STATE = frozenset((GUARD_FOLDER, "packages", SHARERS_FILE, AGENT_PID, ALLOCATION_SOCKET, CLAIM, "agent.log"))
+LEAVE = b"leave\n"
+LEAVING_S = 20
+
+
+def settle(layout: Layout, wanted: SharerList) -> None:
+    """It bears being repeated."""
+    before = sharers.listed()
+    if before is None:
+        before = [Sharer(layout.box_id, str(layout.state.parent), is_awake=True)]
+    awake = {one.box for one in wanted.sharers if one.is_awake}
+    write_atomically(Path(SHARERS_FILE), msgspec.json.encode(before))
+    for one in before:
+        if one.is_awake and one.box not in awake:
+            _end(layout, one)
+    boxes = {os.path.realpath(sharers.state_of(one)): one.box for one in before}
+    for one in wanted.sharers:
+        if boxes.get(os.path.realpath(sharers.state_of(one)), one.box) != one.box:  # left by an earlier stay
+            _remove(sharers.state_of(one))
+    for one in wanted.removed:
+        _remove(sharers.state_of(one))
+    stayed = {one.box for one in before if one.is_awake}
+    for one in wanted.sharers:
+        if one.is_awake and one.box not in stayed:
+            state = sharers.state_of(one)
+            state.mkdir(parents=True, exist_ok=True)
+            (state / MACHINE_FILE).write_text(json.dumps(str(layout.state)))
+    write_atomically(Path(SHARERS_FILE), msgspec.json.encode(wanted.sharers), durable=True)
+
+
+def _end(layout: Layout, sharer: Sharer) -> None:
+    state = sharers.state_of(sharer)
+    (state / AGENT_LOCK).unlink(missing_ok=True)  # or the guard would start that agent again
+    if state == sharers.OWN and layout.own_way:  # the job or the pod would end with that agent
+        with contextlib.suppress(OSError), sharers.connect(state, ALLOCATION_SOCKET, LEAVING_S) as holder:
+            holder.sendall(LEAVE)
+            holder.recv(1)
+    end_processes(box_processes(sharer.box))
+    subprocess.run(["sh", state / UNLINK_SCRIPT], capture_output=True)
+
+
+def _remove(state: Path) -> None:
+    root = state.absolute().parent
+    if state != sharers.OWN:
+        paths = [root] if root.name.startswith("gpuext-") else []
+    else:
+        paths = [one for one in root.iterdir() if one.name not in _NEEDED]
+        paths += [one for one in state.iterdir() if one.name not in _NEEDED_STATE]
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
