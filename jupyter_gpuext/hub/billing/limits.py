@@ -73,8 +73,11 @@ def require_within_limits(session: SessionContext) -> None:
 
 def _limits_set_by(ledger: Ledger, record: SessionRecord, group: list[SessionRecord], *, rents: bool) -> list[Limit]:
     """They hold for the whole bill of a shared box. The first of `group` is the session that is told of them."""
-    budget = parse_money(record.setup.settings.get("budget", "off"))
-    max_time = parse_duration(record.setup.settings.get("max_time", "off"))
+    chosen = {name for one in group if one.state is not State.ENDED for name in one.setup.chosen_limits}
+    left_to_others = chosen.intersection(record.setup.inherited)
+    values = {name: text for name, text in record.setup.settings.items() if name not in left_to_others}
+    budget = parse_money(values.get("budget", "off"))
+    max_time = parse_duration(values.get("max_time", "off"))
     if budget is None and max_time is None:
         return []
     seconds, cost = ledger.usage(record)

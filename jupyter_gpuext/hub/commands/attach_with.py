@@ -10,7 +10,7 @@ from ...model.errors import Refused, UsageError
 from ...model.states import State
 from ...model.targets import parse_target
 from ...model.text import some
-from ...settings import LIMITS, OF_BOX, Settings, away_in_force
+from ...settings import LIMITS, OF_BOX, REPLACE_AWAY, Settings, away_in_force
 from ..core import Hub
 from ..session.session import Session
 from ..state.records import Setup
@@ -60,7 +60,8 @@ def take_over_settings(setup: Setup, request: AttachRequest, other: Session, own
     if away is None and "away" in setup.settings:
         limits.setdefault("away", "off")
     given = {*request.options, *(before.chosen_limits & before.flags.keys() if before else ())}
-    setup.inherited = [name for name in LIMITS if name not in given and (name in limits or name not in setup.settings)]
+    by_default = set(LIMITS).difference(REPLACE_AWAY, setup.settings)
+    setup.inherited = [name for name in LIMITS if name not in given and (name in limits or name in by_default)]
     taken = {name: limits[name] for name in setup.inherited if name in limits}
     if theirs.folder == setup.folder:
         taken |= {name: theirs.settings[name] for name in _OF_PROJECT if name in theirs.settings.keys() - given}

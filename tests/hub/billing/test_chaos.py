@@ -1,6 +1,7 @@
 """On simulated time: a short chaos run, and what takes too long to wait for."""
 
 import multiprocessing
+import re
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 
@@ -18,6 +19,7 @@ def test_a_short_chaos_run():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "leaked box 0, double rental 0, foreign box touched 0, lost variables 0" in done.stdout
     assert "over its worst case 0, wrong cost 0, other faults 0" in done.stdout
+    assert int(re.search(r"shared lifecycles (\d+)", done.stdout)[1]) >= 5
     assert all(f" {fault} " in done.stdout for fault in ("full disks", "silent boxes", "renamed folders", "exceptions"))
 
 

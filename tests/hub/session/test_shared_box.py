@@ -46,11 +46,12 @@ def test_two_notebooks_and_a_script_share_a_spot_box_through_sleeps_and_a_drill(
     b.run("own = 'b'; open('from_b.txt', 'w').write('written by b')")
     assert a.value("own, open('from_b.txt').read()") == ("a", "written by b")
     (renter.folder / "job.py").write_text(SCRIPT.format(wait=mark(signals / "began") + gate(signals / "go")))
-    script = renter.spawn("run", "job.py", "--with", "b", "--name", "job")
+    script = renter.spawn("run", "job.py", "--gpu", "A100", "--with", "b", "--name", "job")
     until((signals / "began").exists)
     infos = [info(renter, name) for name in ("a", "b", "job")]
     assert len({one.box_id for one in infos}) == len(vast.instances) == 1
-    assert sum(one.price_per_hour for one in infos) == pytest.approx(0.6) and infos[0].shared_with == ["b", "job"]
+    assert sum(one.price_per_hour for one in infos) == pytest.approx(infos[0].offer.price_per_hour)
+    assert infos[0].shared_with == ["b", "job"]
 
     (signals / "began").unlink()
     assert "It was taken from" in renter.cli("drill", "a").stdout
@@ -117,7 +118,11 @@ def test_the_guard_waits_for_all_and_outlives_the_session_that_rented_the_box(re
 def test_the_strictest_limit_holds_for_the_whole_bill(renter, vast):
     renter.cli("attach", "A100", "--spot", "--name", "a", "--idle", "2h", "--budget", "50")
     b = renter.attached("--with a", notebook="b.ipynb")
-    assert (info(renter, "b").idle_seconds, info(renter, "b").budget, info(renter, "b").away_seconds) == (7200, 50, None)
+    assert (info(renter, "b").idle_seconds, info(renter, "b").budget, info(renter, "b").away_seconds) == (
+        7200,
+        50,
+        None,
+    )
     renter.set("a", idle="3h")
     assert info(renter, "b").idle_seconds == 3 * 3600
     b.run("x = 1\n%gpu set --idle 1h --budget 90")
@@ -126,7 +131,7 @@ def test_the_strictest_limit_holds_for_the_whole_bill(renter, vast):
     renter.cli("sleep", "a")
     renter.set("a", max_time="1s")
     until(lambda: info(renter, "b").state == "asleep" and not billed(vast))
-    assert "`gpuext set a --max-time`" in b.run("x", check=False).error
+    assert "`gpuext set a --max-time`" in b.fail("x").error
     renter.cli("down", "a")
     assert b.value("x") == 1 and info(renter, "b").shared_with == []
     b.run("%gpu down")

@@ -47,6 +47,16 @@ class Disk:
         return digest
 
 
+class Disks(dict):
+    """A machine's: each session's by its folder's name, and the list of those that share it."""
+
+    sharers = None
+
+    @property
+    def variables(self):
+        return set().union(*(disk.variables for disk in self.values()))
+
+
 class Agent:
     """It lasts for one boot."""
 
@@ -82,6 +92,10 @@ class Agent:
         self._link, parser = link, FrameParser()
         link.deliver(GREETING)
         link.on_data = lambda data: [self._handle(Envelope.of(frame)) for frame in parser.feed(bytes(data))]
+
+    def end(self):
+        if self._link:
+            self._link.end()
 
     def tick(self):
         if self._cell:

@@ -17,9 +17,16 @@ def label_of(world, instance):
 
 def check_for_doubles(world, instances):
     billed = [one for one in instances if one.state in ("booting", "running")]
-    if len(billed) > 1 and max(Counter(world.session_of[label_of(world, one)] for one in billed).values()) > 1:
-        world.complain(f"double rental: two of {billed} are for one session")
+    if len(billed) > 1 and max(Counter(_renter_of(world, label_of(world, one)) for one in billed).values()) > 1:
+        world.complain(f"double rental: two of {billed} are for one session, or for sessions that share")
         raise AssertionError(world.problems[-1])
+
+
+def _renter_of(world, label):
+    """A stopped machine that alone has a session's work is started for that, though the others have another by then."""
+    session = world.session_of[label]
+    share = world.records[session].share
+    return label if share and label in world.started_for_work else share or session
 
 
 async def close_books(world):
@@ -42,7 +49,11 @@ async def close_books(world):
             elif len(instance.history) > 2:
                 world.complain(f"foreign box touched: {instance}")
     for label, billed in by_label.items():
-        spans = [span for span in hub.ledger.spans.all() if label.endswith(span.box) and span.kind != "sleep"]
+        spans = [
+            span
+            for span in hub.ledger.spans.all()
+            if label.endswith(span.box.partition(".")[0]) and span.kind != "sleep"
+        ]
         world.note(f"{label}: billed {billed:.4f}, estimated {sum(span.cost(0) for span in spans):.4f}")
         world.note(f"  by {[(one.kind, round(one.began - EPOCH), round(one.seconds(0)), one.most_s) for one in spans]}")
     _check_cost(world, cost_report(hub.ledger.spans, hub.ledger.clock.now(), {}))

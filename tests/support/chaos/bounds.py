@@ -24,7 +24,8 @@ class Bounds:
         self._at = self._awake_at = 0.0
 
     def note_box(self, record):
-        self._records[record.label] = record
+        if record.is_in_use or record.label not in self._records:
+            self._records[record.label] = record
 
     def check(self, running):
         """`running` has each instance that is billed for compute, by its label."""

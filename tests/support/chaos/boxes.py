@@ -6,11 +6,15 @@ import re
 from dataclasses import asdict
 
 from jupyter_gpuext import guard
-from jupyter_gpuext.model.guard import AgentReport, GuardState, Terms
+from jupyter_gpuext.model.guard import AgentReport, GuardState, Sharer, Terms, merged
 
-from .agent import Agent, Disk
+from .agent import Agent, Disk, Disks
 
 FIRST_STAGE_TICK_S = 10
+
+
+def _folder_in(text):
+    return re.search("gpuext-[0-9a-f]{12}", text)[0]
 
 
 class Box:
@@ -22,7 +26,7 @@ class Box:
         self._world, self._stock, self.count, self.disk_gb = world, stock, count, disk_gb
         self.host, self.port = f"127.1.{len(world.boxes) // 200}.{len(world.boxes) % 200 + 1}", 22
         world.boxes[self.host] = self
-        self.disk, self.agent, self.is_reachable, self.connections = Disk(), None, False, []
+        self.disk, self.agents, self.is_reachable, self.connections = Disks(), {}, False, []
         #: What ends it was none of our doing, or is a limit that the user set.
         self.may_lose_work = False
         self._patience_s = self._abandoned_at = self._orders = self._watch = self._count = None
@@ -58,13 +62,13 @@ class Box:
             self._start_guard(Terms(**self._count["terms"]), after_boot=True)
 
     def power_off(self):
-        self.agent = self._watch = self._abandoned_at = None
+        self.agents, self._watch, self._abandoned_at = {}, None, None
         self.is_reachable = False
         self.drop_connections()
 
     def remove(self):
         self.power_off()
-        self._world.box_removed(self)
+        self._world.disk_removed(self, self.disk)
 
     def save_disk(self, folder):
         self._world.disks[folder.name] = copy.deepcopy(self.disk), self._count
@@ -99,9 +103,27 @@ class Box:
     authorize = add_start_script = change_address = run_cron = boot_has_ended = take_power_request = wipe = _nothing
     make_pluggable = unplug = _nothing
 
-    def connect_agent(self, link):
-        self.agent = self.agent or Agent(self.disk, self._now, self._world.cell_starts)
-        self.agent.accept(link)
+    def connect_agent(self, link, line):
+        folder = _folder_in(line)
+        if self.disk.sharers is not None and folder not in self._awake:
+            self._world.complain(f"an agent that the guard does not know of: {folder} is not in {self.disk.sharers}")
+        if folder not in self.agents:
+            self.agents[folder] = Agent(self.disk.setdefault(folder, Disk()), self._now, self._world.cell_starts)
+        self.agents[folder].accept(link)
+
+    @property
+    def _awake(self):
+        return [_folder_in(one.root) for one in self.disk.sharers if one.is_awake]
+
+    def _share(self, sharers, removed):
+        boxes = {_folder_in(one.root): one.box for one in self.disk.sharers or ()}
+        self.disk.sharers = [Sharer(**one) for one in sharers]
+        stale = [one.root for one in self.disk.sharers if boxes.get(_folder_in(one.root), one.box) != one.box]
+        gone = [_folder_in(root) for root in (*stale, *(one["root"] for one in removed))]
+        for folder in [one for one in self.agents if one not in self._awake or one in gone]:
+            self.agents.pop(folder).end()
+        for folder in gone:
+            self._world.disk_removed(self, self.disk.pop(folder, Disk()))
 
     def shell(self, line, stdin):
         """Returns what the command prints."""
@@ -117,6 +139,8 @@ class Box:
             self.leave_copy()
         if "gpuext:count" in line:
             return f"gpuext:count={json.dumps(self._count)}\n"
+        if "agent share" in line:
+            self._share(**json.loads(stdin))
         if "guard arm" in line:
             self._orders = json.loads(stdin)
             self._start_guard(Terms(**self._orders["terms"]), after_boot=False)
@@ -133,9 +157,9 @@ class Box:
         """`release` takes a way, and may fail to do anything."""
         if self.is_silent and self.is_frozen:
             return
-        if self.agent:
-            self.agent.tick()
-            self.heard_hub_at = max(self.heard_hub_at, self.agent.heard_at or 0)
+        for agent in self.agents.values():
+            agent.tick()
+            self.heard_hub_at = max(self.heard_hub_at, agent.heard_at or 0)
         if self._abandoned_at and self._now() >= self._abandoned_at:
             release(self._first_way)
         elif self._watch:
@@ -150,13 +174,15 @@ class Box:
         self._count = self._count if after_boot else {"terms": asdict(terms), "stopped_at": None}
 
     def _guard(self, release):
-        watch, seen = self._watch, self.agent.report() if self.agent else AgentReport()
+        awake = (list(self.agents) or [None]) if self.disk.sharers is None else self._awake
+        reports = [self.agents[folder].report() if folder in self.agents else AgentReport() for folder in awake]
+        watch, seen = self._watch, merged(reports, self.disk.sharers or [])
         watch.advance(self._now() - self._looked_at, seen)
         self._looked_at = self._now()
         self._count = {"terms": vars(watch.terms), "stopped_at": None if seen.terms else self._count["stopped_at"]}
         if watch.reason and watch.way and self._now() >= self._release_at:
-            if self.agent:
-                self.agent.end_cell()
+            for agent in self.agents.values():
+                agent.end_cell()
             self._release_at = self._now() + guard.RETRY_S
             self._count["stopped_at"] = self._count["stopped_at"] or watch.terms.hub_time
             self.may_lose_work = watch.way == "destroy" and watch.terms.left_s is not None and watch.terms.left_s <= 0

@@ -20,7 +20,7 @@ class Connection:
             raise LinkLost
         self._commands.append(command := Command(self, self._box, line))
         if "jupyter_gpuext.agent connect" in line:
-            self._box.connect_agent(command)
+            self._box.connect_agent(command, line)
         elif "pipe.py" in line:
             command.end()
         return command

@@ -36,6 +36,11 @@ class User:
         #: The variables that the hub has called safe, and those on a box that we destroyed.
         self.home, self.owed = set(), set()
         self.has_agreed_to_loss = False
+        self._other = None
+
+    def share_with(self, other):
+        self._other = other
+        self.steps[0] = ("pause", other.steps[0][1] + self._world.dice.uniform(30, 400))
 
     def supervisor(self, hub):
         record = hub.sessions.of_notebook(self.name, None)
@@ -61,6 +66,8 @@ class User:
         await asyncio.sleep(seconds / self._attempts)
 
     async def _attach(self, hub, _):
+        other = self._other and self._other.supervisor(hub)
+        is_shared = bool(other) and other.session.state is not State.ENDED
         request = api.AttachRequest(
             self.name,
             api.ClientContext("/python", "3.12"),
@@ -69,10 +76,12 @@ class User:
             name=self.name,
             relay=self._relay,
             options=self.options,
+            with_session=self._other.name if is_shared else None,
             provider_environ=self._world.environ,
         )
         self.worst_case_usd = (await self._call(hub, "/sessions", request)).worst_case_usd
         self._world.counts["lifecycles"] += 1
+        self._world.counts["shared lifecycles"] += is_shared
 
     async def _cell(self, hub, seconds):
         header = {"msg_id": f"{self.name}_{self._cells}", "msg_type": "execute_request"}

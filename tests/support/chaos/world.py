@@ -27,6 +27,7 @@ from jupyter_gpuext.hub.setup import environment
 from jupyter_gpuext.hub.state.ledger import Ledger
 from jupyter_gpuext.link.ssh import rented as ssh_rented
 from jupyter_gpuext.model.errors import UnknownOutcome, Unreachable
+from jupyter_gpuext.model.states import BoxState
 from jupyter_gpuext.providers import http
 from jupyter_gpuext.providers.catalog import cache as catalog
 from tests.support.clouds import Clouds, Stock, cloud
@@ -51,6 +52,8 @@ FIRST_KILL, KILL = 0.08, 0.02
 MISHAP_EVERY_S = 350
 #: That a laptop stays on, and starts a killed hub again at once. Its boxes are not preempted.
 STAYS_ON_CHANCE = 0.3
+#: That a user attaches `--with` another's session.
+SHARES_CHANCE = 0.4
 #: After the last user: longer than any idle time or `--keep-disk`, but for the default.
 SETTLE_S, LONGEST_S = 2 * 3600, 30 * 86400
 
@@ -77,6 +80,8 @@ class World:
         self.clocks = Clocks(self._tick)
         self.counts, self.passed, self.killed_at = Counter(), set(), set()
         self.problems, self.story, self.boxes, self.session_of = [], [], {}, {}
+        #: The ledger's rows of boxes and of sessions, as they were last saved.
+        self.rows, self.records, self.started_for_work = {}, {}, set()
         #: What outlasts its box, by the name of the simulator's folder for it.
         self.disks = {}
         self.hub, self.is_calm, self._has_ended = None, is_calm, threading.Semaphore(0)
@@ -95,6 +100,9 @@ class World:
         self.environ = {**self.clouds.urls, "GPUEXT_OFFLINE": "1", "HOME": str(root)}
         self._stock_up()
         self.users = [User(self, number) for number in range(sessions)]
+        for number, user in enumerate(self.users[1:], 1):
+            if self.dice.random() < SHARES_CHANCE:
+                user.share_with(self.dice.choice(self.users[:number]))
 
     def choose_providers(self):
         """With whether each one's boxes may hold the account key."""
@@ -122,8 +130,8 @@ class World:
         if lost := self._user(name.partition("_")[0]).home - variables:
             self.complain(f"lost variables: {name} ran without {sorted(lost)}")
 
-    def box_removed(self, box):
-        for name in box.disk.variables if not box.may_lose_work and not box.is_silent else ():
+    def disk_removed(self, box, disk):
+        for name in disk.variables if not box.may_lose_work and not box.is_silent else ():
             if not (user := self._user(name.partition("_")[0])).has_agreed_to_loss:
                 user.owed.add(name)
 
@@ -367,7 +375,11 @@ class World:
 
         def saving(ledger, box, state=None):
             state = state or box.state
-            is_new, world.session_of[box.label] = box.label not in world.session_of, box.session
+            is_new = box.id not in world.rows
+            world.rows[box.id] = box
+            if state is BoxState.STARTING and box.stranded:
+                world.started_for_work.add(box.label)
+            world.session_of.setdefault(box.label, box.session)
             world.bounds.note_box(box)
             if state is box.state and not is_new:
                 return save_box(ledger, box, state)
@@ -375,7 +387,7 @@ class World:
                 return save_box(ledger, box, state)
 
         def saving_session(ledger, record):
-            world.setups[record.id] = record.setup
+            world.setups[record.id], world.records[record.id] = record.setup, record
             save_session(ledger, record)
 
         class Complaints(logging.Handler):
