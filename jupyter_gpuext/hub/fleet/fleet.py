@@ -185,6 +185,8 @@ class Fleet:
             if not is_held_by_others(self._ledger, stopped):
                 stopped.use_machine(machine)
             self._ledger.save_box(stopped, BoxState.STARTING)
+            stopped.use_forecast_of(other)
+            self._ledger.save_box(stopped)
             return stopped
         box_id = f"{machine.id}.{secrets.token_hex(2)}" if other.is_rented else _new_id(other.offer)
         label = other.label if other.is_rented else self.label_prefix + box_id
@@ -202,6 +204,7 @@ class Fleet:
             path_in_repository=path_in_repository(Path(setup.folder)),
             machine=machine,
         )
+        box.use_forecast_of(other)
         if other.offer.volume:
             self.pins.keep(session, access.settings.volume, other.offer.volume)
         self._ledger.save_box(box, BoxState.CREATING)
@@ -248,6 +251,7 @@ class Fleet:
                     undo.pop_all()
                 return transport
             self._ledger.save_box(box, BoxState.STARTING)
+            box.expect_end(None)
         return await self.join(box, ask)
 
     async def _bring_up(
@@ -326,6 +330,8 @@ class Fleet:
                 return self._ledger.save_box(box, BoxState.STOPPED if keep_disk else BoxState.DESTROYED)
             if box.can.is_queued:
                 await self._end_allocation_of_another(box, ask)
+            foreseen = [one for one in (box, *self._ledger.sharing_machine(box)) if one.ends_at or one.ends_at_latest]
+            box.use_forecast_of(max(foreseen, key=lambda one: one.seen_at or 0, default=box))
             keeps_machine = keep_disk or (spares_others and is_disk_wanted_by_others(self._ledger, box))
             return await self._release(box, ask, keep_disk, keeps_machine, None)
 
@@ -378,6 +384,9 @@ class Fleet:
         asked_at = self._ledger.clock.now()
         if box.is_rented:
             await self._expect_end(box)
+        is_unreached = not box.was_reached and not box.can.bills_boot and self.may_exist(box)
+        if is_unreached and await self.look(box) == "booting":  # so it is billed only if this request fails
+            self._ledger.begin_later(box, self._ledger.clock.now() + ENDING_S)
 
         async def leave(transport: Transport) -> None:
             with contextlib.closing(transport):
@@ -400,6 +409,8 @@ class Fleet:
                 if not ability(provider, Billing).may_exist(described) and not box.may_have_run:
                     self._ledger.forget_time_of(box)
         self._take_billed_times(box, *ability(provider, Billing).billed(described), asked_at)
+        if box.machine and box.is_rented:
+            self._ledger.note_machine_ended(box, is_stopped=keeps_machine)
         self._ledger.save_box(box, BoxState.STOPPED if keep_disk else BoxState.DESTROYED)
         if self._ledger.is_on_disk:  # else a later hub will need what this removes, to see that the box is gone
             await asyncio.wait([self.tidying.spawn(_tidy(provider, replace(access, ask=nobody)))], timeout=TIDY_WAIT_S)

@@ -6,7 +6,7 @@ If not, whatever ends a bill goes ahead all the same. Nothing is rented, and no 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -173,8 +173,13 @@ class Ledger:
     def note_stopped(self, box: BoxRecord) -> None:
         """For one that is found stopped, whatever is to be done with it."""
         with self._file.transaction():
-            self._end_run(box, is_stopped=True)
+            self._end_run(box, is_stopped=True, others=self.sharing_machine(box))
             self._put(box)
+
+    def note_machine_ended(self, box: BoxRecord, *, is_stopped: bool) -> None:
+        """Before the row of the last session to leave a shared machine is saved. The bill ends for all."""
+        with self._file.transaction():
+            self._end_run(box, is_stopped=is_stopped, others=self.sharing_machine(box))
 
     def note_running(self, box: BoxRecord, state: BoxState, since: float | None = None) -> None:
         """For one that is found running, though the ledger has it otherwise."""
@@ -272,7 +277,7 @@ class Ledger:
     def _begin_run(self, box: BoxRecord, at: float) -> None:
         self._end_sleeps(box.session, at)
         self._begin_span(box, "compute", at)
-        self._split_bill(box, at)
+        self._split_bill(box, at, "compute")
 
     def _begin_span(self, box: BoxRecord, kind: Kind, at: float, sharers: int = 1, earlier_s: float = 0) -> None:
         self.spans.begin(
@@ -288,23 +293,19 @@ class Ledger:
             earlier_s=earlier_s,
         )
 
-    def _split_bill(self, box: BoxRecord, at: float, *, is_seen: bool = True) -> None:
-        """A shared machine is paid in equal parts by the sessions that are on it, and its stopped disk by all.
-
-        One that ended unseen has ended for the others too, so their spans stay as they are until each finds that out.
-        """
+    def _split_bill(self, box: BoxRecord, at: float, kind: Kind) -> None:
+        """A shared machine is paid in equal parts by the sessions that are on it, and its stopped disk by all."""
         if not box.machine:
             return
         rows = [box, *self.sharing_machine(box)]
         spans = {span.box: span for span in self.spans.open_spans()}
-        running = {row.id: span for row in rows if (span := spans.get(row.id)) and span.kind == "compute"}
-        kind: Kind = "compute" if running else "disk"
-        payers = set(running) or {row.id for row in rows if row.is_rented and row.state is not BoxState.DESTROYED}
-        earlier_s = max((span.earlier_s + span.seconds(at) for span in running.values()), default=0)
+        paying = {row.id: span for row in rows if (span := spans.get(row.id)) and span.kind == kind}
+        payers = {*paying, *(row.id for row in rows[1:] if kind == "compute" and row.state is BoxState.RUNNING)}
+        earlier_s = max((span.earlier_s + span.seconds(at) for span in paying.values()), default=0)
         for row in rows:
             span = spans.get(row.id)
             wanted = (kind, len(payers)) if row.id in payers else None
-            if (span and (span.kind, span.sharers)) != wanted and (is_seen or row.id not in running):
+            if payers and (span and (span.kind, span.sharers)) != wanted:
                 self.spans.run_goes_on(row.id)
                 began = self.spans.end(row.id, at)
                 if wanted:
@@ -328,8 +329,8 @@ class Ledger:
             nodes = int(box.setup.settings.get("nodes", 1))
             self.spans.begin_sleep(box.id, replace(box.offer, price_per_hour=nodes * box.price_per_hour))
 
-    def _end_run(self, box: BoxRecord, *, is_stopped: bool) -> None:
-        span = self.spans.open_span(box.id)
+    def _end_run(self, box: BoxRecord, *, is_stopped: bool, others: Sequence[BoxRecord] = ()) -> None:
+        """`others` are rows whose machine has ended with that of `box`."""
         now = self.clock.now()
         at = min(now, box.ends_at or now)
         was_idle = box.ends_by == "idle" and (box.ends_at or now) < now
@@ -342,18 +343,22 @@ class Ledger:
         earliest = min(earliest, at)
         latest = max(min(now, latest), at)
         box.forget_run()
-        if not span or (is_stopped and span.kind == "disk"):
+        rows = {row.id: row for row in (*others, box)}
+        spans = [one for one in self.spans.open_spans() if one.box in rows and not (is_stopped and one.kind == "disk")]
+        if not spans:
             return
-        if box.is_rented and latest - max(earliest, span.began) > UNSEEN_S:
-            self.spans.note_unseen_end(box.id, earliest, latest)
-        if self._is_running_for_others(box):
-            self.spans.run_goes_on(box.id)
-        at = self.spans.end(box.id, at)
+        for span in spans:
+            if box.is_rented and latest - max(earliest, span.began) > UNSEEN_S:
+                self.spans.note_unseen_end(span.box, earliest, latest)
+            if self._is_running_for_others(rows[span.box]):
+                self.spans.run_goes_on(span.box)
+            at = self.spans.end(span.box, at)
         if was_idle:
             self._begin_sleep(box)
-        if is_stopped and box.is_rented:
-            self.spans.begin(box.id, box.session, "disk", box.offer, at)
-        self._split_bill(box, at, is_seen=now - at < UNSEEN_S)
+        for row in rows.values() if is_stopped and box.is_rented else ():
+            if not self.spans.open_span(row.id):
+                self._begin_span(row, "disk", at)
+        self._split_bill(box, at, "disk" if others else spans[0].kind)
 
     def _copy(self, session_id: str) -> None:
         row = self._file.read("SELECT record FROM sessions WHERE id = ?", (session_id,)).fetchone()
@@ -378,7 +383,7 @@ class Ledger:
                     self._put(box)
                     if billed := copy.billed.get(box.id):
                         self._begin_span(box, *billed)
-                        self._split_bill(box, billed[1])
+                        self._split_bill(box, billed[1], billed[0])
                 if copy.head:
                     self._put_checkpoint(session.id, copy.head, pinned=False)
 

@@ -303,7 +303,11 @@ class BoxRecord:
     def use_guard_of(self, other: BoxRecord) -> None:
         self.guard_ways = other.guard_ways
         self.unguarded = other.unguarded
+        self.use_forecast_of(other)
+
+    def use_forecast_of(self, other: BoxRecord) -> None:
         self.expect_end(other.ends_at, other.ends_by)
+        self.seen_at = other.seen_at
         self.ends_at_latest = other.ends_at_latest
 
     def use_setup(self, setup: Setup) -> None:

@@ -116,7 +116,11 @@ class World:
             self._has_ended.acquire()
             if not self.counts["finished"]:
                 self._cut_links()
-                self.clocks.pass_without_hub(1 if self.stays_on else self.dice.choice([1, 1, 1, 30, 300, 3000]))
+                try:
+                    self.clocks.pass_without_hub(1 if self.stays_on else self.dice.choice([1, 1, 1, 30, 300, 3000]))
+                except AssertionError:
+                    if not self.problems:  # else it is reported with its world's name
+                        raise
 
     def note(self, text):
         self.story.append(f"{self.clocks.true:9.1f} {text}")
