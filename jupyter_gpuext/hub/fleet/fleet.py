@@ -216,6 +216,7 @@ class Fleet:
             return await self._bring_up(box, ask, quietly)
         async with self._machines[box.machine_id]:
             await self._send_sharers(box, ask)
+        await self._check_clock(box)
         self._ledger.save_box(box, BoxState.RUNNING)
         return await self.connect(box, ask)
 
@@ -341,6 +342,9 @@ class Fleet:
             return False
         try:
             await self._send_sharers(box, ask)
+            await self._check_clock(box)
+            if box.is_rented and not self._ledger.clock.is_confirmed:  # the bill is split by it
+                raise Unreachable(f"{box.offer.provider} does not answer.")
         except BoxGone:
             return False
         except GpuextError:

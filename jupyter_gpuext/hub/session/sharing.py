@@ -7,14 +7,18 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
+from ...link.tasks import polls
 from ...model.errors import BoxGone, GpuextError
 from ...model.states import AT_REST, BoxState, State
 from ...model.text import some
 from ...sync.scan.index import Effort
 from ..box.lease import Lease
+from ..state.records import BoxRecord
 from .session import Session
 
 LOOK_EVERY_S = 0.2
+#: How long a start waits for another session's release, before it asks whether to rent all the same.
+RELEASE_S = 60
 
 
 @dataclass
@@ -49,11 +53,19 @@ class Sharing:
         awake.sort(key=lambda one: not self._has_same_project(one))
         return awake[0].lease if awake else None
 
-    @property
-    def unreleased(self) -> list[str]:
-        """The machines of the others that may be billed, though they were given up."""
-        rows = (box for one in self.others for box in one.boxes() if box.is_rented)
-        return [box.machine_id for box in rows if box.state in (BoxState.STOPPING, BoxState.DESTROYING)]
+    async def still_rented(self) -> set[str]:
+        """The machines of the others that may be billed though they were given up, after a wait for their release."""
+        left: set[str] = set()
+        async for _ in polls(RELEASE_S):
+            sessions = (one.id for one in self._session.ledger.sharing_with(self._session.record))
+            rows = (box for one in sessions for box in self._session.ledger.boxes(one) if box.is_rented)
+            left = {box.machine_id for box in rows if box.state is not BoxState.STOPPED and not self._is_used(box)}
+            if not left:
+                break
+        return left
+
+    def _is_used(self, box: BoxRecord) -> bool:
+        return any(one.lease and one.lease.box.record.machine_id == box.machine_id for one in self.others)
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

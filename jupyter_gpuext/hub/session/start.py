@@ -213,7 +213,7 @@ class Start:
         return True
 
     async def _confirm_second_box(self) -> None:
-        left = [*await self._releases.still_rented(), *self._sharing.unreleased]
+        left = [*await self._releases.still_rented(), *sorted(await self._sharing.still_rented())]
         doubt = f"{some(left)} may still be billed."
         if left and not await self._session.report.confirm(f"{doubt} Get another box all the same?"):
             raise needs_consent(doubt, "Try again later, or add --yes to `attach` or `wake` to get another box.")

@@ -155,8 +155,11 @@ class Ledger:
                 self._end_run(box, is_stopped=True)
                 self.spans.end(box.id, now)
                 box.expect_end(now)  # until it is asked to start
-            begins = (BoxState.RUNNING,) if box.can.is_queued else (BoxState.CREATING, BoxState.STARTING)
-            is_new_run = state in begins and not self.spans.open_span(box.id)
+            if self._is_running_for_others(box):  # its part counts once it is sure that the machine is still there
+                begins = state is BoxState.RUNNING and (self.clock.is_confirmed or not box.is_rented)
+            else:
+                begins = state in ((BoxState.RUNNING,) if box.can.is_queued else (BoxState.CREATING, BoxState.STARTING))
+            is_new_run = begins and not self.spans.open_span(box.id)
             if is_new_run:
                 self._begin_run(box, now)
             elif state is BoxState.STOPPED:
@@ -293,15 +296,15 @@ class Ledger:
             earlier_s=earlier_s,
         )
 
-    def _split_bill(self, box: BoxRecord, at: float, kind: Kind) -> None:
+    def _split_bill(self, box: BoxRecord, at: float, kind: Kind, earlier_s: float = 0) -> None:
         """A shared machine is paid in equal parts by the sessions that are on it, and its stopped disk by all."""
         if not box.machine:
             return
         rows = [box, *self.sharing_machine(box)]
         spans = {span.box: span for span in self.spans.open_spans()}
         paying = {row.id: span for row in rows if (span := spans.get(row.id)) and span.kind == kind}
-        payers = {*paying, *(row.id for row in rows[1:] if kind == "compute" and row.state is BoxState.RUNNING)}
-        earlier_s = max((span.earlier_s + span.seconds(at) for span in paying.values()), default=0)
+        payers = set(paying) or {row.id for row in rows[1:] if kind == "compute" and row.is_in_use}
+        earlier_s = max((span.earlier_s + span.seconds(at) for span in paying.values()), default=earlier_s)
         for row in rows:
             span = spans.get(row.id)
             wanted = (kind, len(payers)) if row.id in payers else None
@@ -319,7 +322,7 @@ class Ledger:
 
     def _is_running_for_others(self, box: BoxRecord) -> bool:
         others = {one.id for one in self.sharing_machine(box)}
-        return any(span.box in others and span.kind == "compute" for span in self.spans.open_spans())
+        return bool(others) and any(span.box in others and span.kind == "compute" for span in self.spans.open_spans())
 
     def _begin_sleep(self, box: BoxRecord) -> None:
         """A session sleeps as a whole, so a head's span stands for its group."""
@@ -350,7 +353,8 @@ class Ledger:
         for span in spans:
             if box.is_rented and latest - max(earliest, span.began) > UNSEEN_S:
                 self.spans.note_unseen_end(span.box, earliest, latest)
-            if self._is_running_for_others(rows[span.box]):
+            stays_up = not others and any(one.is_in_use for one in self.sharing_machine(box))
+            if stays_up or self._is_running_for_others(rows[span.box]):
                 self.spans.run_goes_on(span.box)
             at = self.spans.end(span.box, at)
         if was_idle:
@@ -358,7 +362,7 @@ class Ledger:
         for row in rows.values() if is_stopped and box.is_rented else ():
             if not self.spans.open_span(row.id):
                 self._begin_span(row, "disk", at)
-        self._split_bill(box, at, "disk" if others else spans[0].kind)
+        self._split_bill(box, at, "disk" if others else spans[0].kind, spans[0].earlier_s + spans[0].seconds(at))
 
     def _copy(self, session_id: str) -> None:
         row = self._file.read("SELECT record FROM sessions WHERE id = ?", (session_id,)).fetchone()

@@ -17,16 +17,18 @@ def label_of(world, instance):
 
 def check_for_doubles(world, instances):
     billed = [one for one in instances if one.state in ("booting", "running")]
-    if len(billed) > 1 and max(Counter(_renter_of(world, label_of(world, one)) for one in billed).values()) > 1:
+    renters = Counter(one for instance in billed for one in _renters(world, instance)) if billed[1:] else {}
+    if max(renters.values(), default=0) > 1:
         world.complain(f"double rental: two of {billed} are for one session, or for sessions that share")
         raise AssertionError(world.problems[-1])
 
 
-def _renter_of(world, label):
-    """A stopped machine that alone has a session's work is started for that, though the others have another by then."""
-    session = world.session_of[label]
-    share = world.records[session].share
-    return label if share and label in world.started_for_work else share or session
+def _renters(world, instance):
+    """A stopped machine that alone has a session's work is started for that, though the others have a new one."""
+    label = label_of(world, instance)
+    if label in world.started_for_work and world.groups_on[label]:
+        return []
+    return [world.session_of[label], *world.groups_on[label]]
 
 
 async def close_books(world):

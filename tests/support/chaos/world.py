@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
@@ -80,8 +80,8 @@ class World:
         self.clocks = Clocks(self._tick)
         self.counts, self.passed, self.killed_at = Counter(), set(), set()
         self.problems, self.story, self.boxes, self.session_of = [], [], {}, {}
-        #: The ledger's rows of boxes and of sessions, as they were last saved.
-        self.rows, self.records, self.started_for_work = {}, {}, set()
+        #: The boxes that the ledger has had, each session's group, and by label the groups that came onto a machine.
+        self.rows, self.shares, self.groups_on, self.started_for_work = set(), {}, defaultdict(set), set()
         #: What outlasts its box, by the name of the simulator's folder for it.
         self.disks = {}
         self.hub, self.is_calm, self._has_ended = None, is_calm, threading.Semaphore(0)
@@ -380,7 +380,9 @@ class World:
         def saving(ledger, box, state=None):
             state = state or box.state
             is_new = box.id not in world.rows
-            world.rows[box.id] = box
+            world.rows.add(box.id)
+            if is_new:
+                world.groups_on[box.label] |= {world.shares.get(box.session)} - {None, ""}
             if state is BoxState.STARTING and box.stranded:
                 world.started_for_work.add(box.label)
             world.session_of.setdefault(box.label, box.session)
@@ -391,7 +393,7 @@ class World:
                 return save_box(ledger, box, state)
 
         def saving_session(ledger, record):
-            world.setups[record.id], world.records[record.id] = record.setup, record
+            world.setups[record.id], world.shares[record.id] = record.setup, record.share
             save_session(ledger, record)
 
         class Complaints(logging.Handler):
