@@ -45,7 +45,10 @@ export function offersRequest(filter: OfferFilter): Partial<Schemas["OffersReque
   return { gpu: gpu.includes(":") ? gpu : `${gpu}:${filter.count}`, options };
 }
 
-/** Applies the filter once more, so that the list follows it before the hub has answered. */
+/**
+ * Applies the filter once more, so that the list follows it before the hub has answered.
+ * A box of the user's that is up comes first, in every order.
+ */
 export function arrange(offers: readonly Offer[], filter: OfferFilter, order: OfferOrder): Offer[] {
   const cap = Number(filter.maxPrice.trim() || NaN);
   const key = ORDERS[order];
@@ -54,11 +57,14 @@ export function arrange(offers: readonly Offer[], filter: OfferFilter, order: Of
     (!filter.provider || offer.provider === filter.provider) &&
     (offer.gpu_count === filter.count || filter.gpu.includes(":")) &&
     !(offer.price_per_hour > cap);
-  return offers.filter(passes).sort((a, b) => key(a) - key(b) || a.price_per_hour - b.price_per_hour);
+  const forRent = offers.filter((offer) => !offer.session && passes(offer));
+  forRent.sort((a, b) => key(a) - key(b) || a.price_per_hour - b.price_per_hour);
+  return [...offers.filter((offer) => offer.session), ...forRent];
 }
 
 export function offerAge(offer: Offer): string {
   const hours = Math.floor((offer.age_seconds ?? 0) / 3600);
+  if (offer.session) return `up for ${offer.session}, at no further cost`;
   return offer.live ? "live" : `catalog${hours ? `, ${hours}h old` : ""}`;
 }
 

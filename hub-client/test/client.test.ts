@@ -92,6 +92,15 @@ test("an offer with a risk is marked, and is ranked with the hub's handicap", ()
   expect(offers.map((one) => cautions(one).map(({ mark }) => mark))).toEqual([["unguarded", "keeps no work"], [], []]);
 });
 
+test("a box that is up comes first, whatever the order and the filter", () => {
+  const offers = [
+    { id: "fast", price_per_hour: 1, tflops: 900, gpu_count: 1, handicap: 1 },
+    { id: "with:train", session: "train", price_per_hour: 2, tflops: 300, spot: true, gpu_count: 1, handicap: 1 },
+  ] as Offer[];
+  for (const order of ["price", "speed"] as const)
+    expect(arrange(offers, ANY_OFFER, order).map((one) => one.id)).toEqual(["with:train", "fast"]);
+});
+
 test("nothing that IPython would run gets into a magic line", () => {
   expect(magicLine("attach", "RTX 4090", "--spot")).toBe('%gpu attach "RTX 4090" --spot --json');
   for (const word of ["{print(1)}", "$x", "a\nprint(1)", 'a" --yes "', "a\u2028b"]) {

@@ -27,7 +27,7 @@ type Item = QuickPickItem & Choice & { change?: "spot" | "filters" };
 export function offerItems(offers: readonly Offer[], filter: OfferFilter): Item[] {
   return arrange(offers, filter, "price").map((offer) => ({
     offer,
-    label: `${hourly(offer.price_per_hour)}  ${gpuName(offer)}${offer.spot ? ", spot" : ""}`,
+    label: `${offer.session ? "Share" : hourly(offer.price_per_hour)}  ${gpuName(offer)}${offer.spot ? ", spot" : ""}`,
     description: [
       offer.provider,
       offer.region,

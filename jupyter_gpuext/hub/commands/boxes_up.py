@@ -33,7 +33,7 @@ async def offers_with_boxes_up(hub: Hub, access: Access, request: OffersRequest)
 def as_offer(session: Session) -> OfferInfo:
     assert session.lease
     name = session.record.name
-    return replace(offer_info(session.lease.box.record.offer), id=WITH + name, session=name, handicap=0)
+    return replace(offer_info(session.lease.box.record.offer), id=WITH + name, session=name)
 
 
 def fitting_box_line(hub: Hub, setup: Setup, own: Session | None) -> str | None:

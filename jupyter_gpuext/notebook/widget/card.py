@@ -71,6 +71,8 @@ def _describe(info: SessionInfo, is_attached: bool) -> Markup:
     else:
         without = f"on its way from {info.target}" if info.box_id else "none; the next cell gets one"
         facts["Box"] = [f"{info.target}: {info.hardware}" if info.hardware else without]
+    if info.shared_with:
+        facts["Shared with"] = [some(info.shared_with)]
     if info.usage and info.box_id:
         facts |= _use(info.usage)
     facts["Cost so far"] = [f"{info.cost:.2f} USD"]

@@ -28,6 +28,10 @@ def gpu_of(offer: OfferInfo) -> str:
     return f"{offer.gpu_count}x " * (offer.gpu_count > 1) + offer.gpu + " (spot)" * offer.spot
 
 
+def _owner_of(offer: OfferInfo) -> str:
+    return f"up: {offer.session}" if offer.session else offer.provider
+
+
 def _if(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
@@ -38,10 +42,10 @@ COLUMNS = {
     "Total": Column(lambda o, hours: f"{o.price_per_hour * hours:,.2f}", lambda o: o.price_per_hour),
     "Memory": Column(lambda o, _: _if(o.gpu_memory_gb, "{} GB"), lambda o: -(o.gpu_memory_gb or 0)),
     "TFLOPS": Column(lambda o, _: _if(o.tflops, "{:,.0f}"), lambda o: -(o.tflops or 0)),
-    "Provider": Column(lambda o, _: "⚠ " * bool(o.caution) + o.provider, lambda o: o.provider),
+    "Provider": Column(lambda o, _: "⚠ " * bool(o.caution) + _owner_of(o), lambda o: o.provider),
     "Region": Column(lambda o, _: o.region or "", lambda o: (not o.region, o.region or "")),
     "Reliability": Column(lambda o, _: _if(o.reliability, "{:.1%}"), lambda o: -(o.reliability or 0)),
-    "Price is": Column(lambda o, _: "live" if o.live else "catalog", lambda o: not o.live),
+    "Price is": Column(lambda o, _: "paid" if o.session else "live" if o.live else "catalog", lambda o: not o.live),
 }
 
 
@@ -90,6 +94,7 @@ class OfferTable:
     def _sort(self) -> None:
         self._offers.sort(key=COLUMNS["USD/h"].key)
         self._offers.sort(key=COLUMNS[self._column].key, reverse=self._is_reversed)
+        self._offers.sort(key=lambda offer: not offer.session)
         self._first = 0
 
     def _turn(self, step: int) -> None:

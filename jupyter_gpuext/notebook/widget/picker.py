@@ -87,14 +87,17 @@ class Picker:
 
     def _words(self, offer: api.OfferInfo) -> list[str]:
         price = self._price.value.strip()
-        return ["--offer", offer.id, *(["--max-price", price] if price else [])]
+        chosen = ["--with", offer.session] if offer.session else ["--offer", offer.id]
+        return [*chosen, *(["--max-price", price] if price else [])]
 
     def _show_choice(self) -> None:
         offer = self._table.chosen
         self._plot.value = plot(self._offers, offer)
         self._button.disabled = not offer or bool(offer.needs)
         price = offer and f" {gpu_of(offer)} for {format_price(offer.price_per_hour)} USD an hour"
-        self._button.description = f"Attach{price or ''}"
+        self._button.description = (
+            f"Share the box of {offer.session}" if offer and offer.session else f"Attach{price or ''}"
+        )
         self._line.value = tag("code", " ".join(["%gpu attach", *self._words(offer)])) if offer else ""
         needs = offer and offer.needs
         show(self._need, needs)

@@ -51,10 +51,12 @@ export function Offers(): React.ReactElement {
     if (offer.needs_login && provider && !provider.key_source)
       return <Button onClick={() => addKey(provider)}>Add a key</Button>;
     if (offer.needs) return <span className="gpuext-faint">Needs {offer.needs.replaceAll("`", "")}</span>;
-    const label = `Attach ${gpuName(offer)} on ${offer.provider} for ${hourly(offer.price_per_hour)}`;
+    const label = offer.session
+      ? `Share the box of ${offer.session}`
+      : `Attach ${gpuName(offer)} on ${offer.provider} for ${hourly(offer.price_per_hour)}`;
     return (
       <Button kind="primary" label={label} disabled={!!attaching} onClick={() => attach(offer)}>
-        Attach
+        {offer.session ? "Share" : "Attach"}
       </Button>
     );
   }

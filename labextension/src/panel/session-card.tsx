@@ -88,6 +88,7 @@ function SessionFacts({ session }: { session: Session }): React.ReactElement {
   return (
     <Facts
       facts={[
+        ["Shared with", session.shared_with?.join(", ")],
         ["Cost so far", spent],
         ["Sleeps", session.box_id && (left === null ? idle : `in ${duration(left)}`)],
         [

@@ -1,11 +1,14 @@
 """Sessions that share one box with `attach --with`, on a simulated cloud."""
 
 import json
+import os
 import sys
+import zlib
 
 import pytest
 
 from tests.support.clouds import Stock
+from tests.support.sources import write_wheel
 from tests.support.waiting import PATIENCE_S, gate, mark, until
 
 SCRIPT = "import os\nown = 'script'\n{wait}print(own, open('from_a.txt').read())\n"
@@ -135,6 +138,19 @@ def test_the_strictest_limit_holds_for_the_whole_bill(renter, vast):
     renter.cli("down", "a")
     assert b.value("x") == 1 and info(renter, "b").shared_with == []
     b.run("%gpu down")
+
+
+def test_in_one_project_the_files_are_not_sent_again_and_packages_are_shared(laptop, host):
+    (laptop.folder / "data.bin").write_bytes(data := os.urandom(8_000_000))
+    wheel = write_wheel(laptop.folder / "wheels", "tiny")
+    a = laptop.attached(host.target, notebook="a.ipynb")
+    before = host.link.bytes_passed
+    b = laptop.attached("--with a", notebook="b.ipynb")
+    assert b.value("__import__('zlib').crc32(open('data.bin', 'rb').read())") == zlib.crc32(data)
+    assert host.link.bytes_passed - before < len(data) / 2
+    a.run(f"%pip install -q --no-index wheels/{wheel.name}")
+    b.run("import tiny\n%gpu down")
+    assert a.value("1") == 1 and len(host.folders()) == 1
 
 
 def test_what_cannot_be_shared_is_refused_before_anything_is_rented(renter, vast):
