@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from tests.support.clouds import Stock
-from tests.support.sources import write_wheel
+from tests.support.pythons import write_wheel
 from tests.support.waiting import PATIENCE_S, gate, mark, until
 
 SCRIPT = "import os\nown = 'script'\n{wait}print(own, open('from_a.txt').read())\n"
