@@ -249,7 +249,7 @@ class SyncEngine:
         for _ in range(ATTEMPTS):
             await rounds.run(BEFORE_CELL)
             is_unread = rounds.here.unread or rounds.actions.awaits_box
-            has_transfers = not self._push.transfers.is_idle
+            has_transfers = not self._push.transfers.is_idle or self._shared.needs_plan
             await together(rounds.here.read_unread(), self._push.transfers.finish())
             if rounds.actions.awaits_box:
                 await rounds.there.read_unread()
@@ -257,6 +257,9 @@ class SyncEngine:
                 return
 
     async def _collect(self) -> None:
+        # What stood in the way during the cell may be gone.
+        for path in self._rounds.there.news.intersection(self._pull.failed):
+            del self._pull.failed[path]
         for _ in range(ATTEMPTS):
             await self._rounds.run(AFTER_CELL)
             owed = self._rounds.owed
@@ -281,7 +284,7 @@ class SyncEngine:
         for _ in range(ATTEMPTS):
             await rounds.run(Goal(effort, quiet_s=ANY_REST_S * self.is_cell_running))
             is_unread = rounds.here.unread or rounds.there.unread
-            if not is_unread and all(sender.transfers.is_idle for sender in senders):
+            if not is_unread and not self._shared.needs_plan and all(sender.transfers.is_idle for sender in senders):
                 break
             transfers = (sender.transfers.finish() for sender in senders)
             await together(rounds.here.read_unread(), rounds.there.read_unread(), *transfers)

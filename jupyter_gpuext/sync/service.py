@@ -74,12 +74,12 @@ class TreeService:
         """Whether the folder differs from what was last reported."""
         if not self.has_reported:
             return True
-        if not self.tree.is_current():
-            try:
-                await _on(self._in_order, self.tree.refresh)(effort)
-            except GpuextError:
-                return True  # the look that follows meets the error, and reports it
-        return self.tree.index.has_news
+        if self.tree.is_current():
+            return self.tree.index.has_news
+        try:
+            return await _on(self._in_order, self.tree.refresh)(effort)
+        except GpuextError:
+            return True  # the look that follows meets the error, and reports it
 
     async def refresh(self) -> None:
         """Bring the index up to date, large files too, for a reader other than the sync."""

@@ -109,10 +109,12 @@ class Tree:
         finally:
             self._lock.release()
 
-    def refresh(self, effort: Effort, *, is_look: bool = False) -> None:
-        """Only a look copies the databases and the files that are in use."""
+    def refresh(self, effort: Effort, *, is_look: bool = False) -> bool:
+        """Returns whether there is news. Only a look copies the databases and the files that are in use."""
         with self._lock:
             self._refresh(effort, is_look=is_look)
+            # Under the lock, as the next look may have less effort, and put off again what this found to be due.
+            return self.index.has_news
 
     def report(self, effort: Effort | None, most: int, *, whole: bool) -> Report:
         """Up to `most` of the entries that the other side has not been told. An effort first brings them up to date."""

@@ -115,15 +115,17 @@ class Rounds:
             await asyncio.to_thread(self._shared.agreed.load)
             self._shared.unsettled.update(self._shared.agreed.entries)
         # Each change is checked as it is applied, so a save need not wait a round trip for the box's news.
-        may_trust = self.there.is_known and self.there.rules is rules and not self.there.offered
+        may_trust = self.there.is_known and self.there.rules is rules and not (self.there.offered or self.there.doubts)
         if goal.pushes and may_trust and not self.findings.box_was_off and (self.laptop_has_news or not goal.asks_box):
             if not await self._look_and_plan(rules, goal, with_box=False):
                 return False
             if not await self.push.send_changes(self.push.ready(), self._yielding(goal), on_trust=True):
                 return False
             has_trouble = self.actions.conflicts or self.actions.awaits_box or self._is_unfinished(self.push)
+            has_trouble = has_trouble or bool(self._caught_changing(goal))
             if not has_trouble and not goal.asks_box and not (goal.pulls and self._has_pulls()):
                 return True
+        caught: set[str] = set()
         for _ in range(PASSES):
             if not await self._look_and_plan(rules, goal, with_box=True):
                 return False
@@ -132,11 +134,21 @@ class Rounds:
                 return False
             if goal.pulls and not await self.pull.send_changes(self._pulls_for(goal), self._yielding(goal)):
                 return False
-            if not (has_made_room or self._is_unfinished(self.push) or self._is_unfinished(self.pull)):
+            if goal.pushes and goal.pulls and goal.asks_box:
+                await together(self.push.send_folder_times(), self.pull.send_folder_times())
+            # Nothing is awaited after this check, or a transfer could fail unnoticed.
+            to_read_again = self._caught_changing(goal) - caught
+            caught |= to_read_again
+            if not (has_made_room or to_read_again or self._is_unfinished(self.push) or self._is_unfinished(self.pull)):
                 break
-        if goal.pushes and goal.pulls and goal.asks_box:
-            await together(self.push.send_folder_times(), self.pull.send_folder_times())
         return True
+
+    def _caught_changing(self, goal: Goal) -> set[str]:
+        """The files that changed while they were read. If somebody waits, each gets one more look."""
+        if goal.effort is Effort.BACKGROUND:
+            return set()
+        sides = (self.here, self.there) if goal.pulls else (self.here,)
+        return {path for side in sides for path, why in side.unreadable.items() if why == CHANGED}
 
     def _has_pulls(self) -> bool:
         ready = self.pull.ready()

@@ -96,7 +96,7 @@ class Applier:
         file = self.path_check.locate(path, is_dir=DIRECTORY in (old, new))
         is_open = bool(old and old.kind == FILE) and self.is_open(file)
         state = None
-        stays_a_database = bool(old and new and new.is_database and (old.is_database or not old.size))
+        stays_a_database = _stays_a_database(change)
         if stays_a_database and not is_open:  # a reader would stay with the old file
             is_open = self.index.reader.writers.has_reader(file)
         if old and (old.is_database or stays_a_database) and os.path.lexists(file):
@@ -244,7 +244,8 @@ class Applier:
     def _last_check(self, change: Change, target: Target) -> None:
         """Also removes the side files of a database, which would damage any other."""
         if target.info and stat.S_ISREG(target.info.st_mode) and self.is_open(target.file):
-            raise Skip(HELD_OPEN)
+            # The next try writes into a database that has just been opened.
+            raise Skip(CHANGED if _stays_a_database(change) else HELD_OPEN)
         if any(entry and entry.is_database for entry in (change.old, change.new)):
             if target.state and sqlite_files.state_of(target.file) != target.state:
                 raise Skip(CHANGED)
@@ -297,6 +298,11 @@ class Applier:
             os.rmdir(folder)
         except OSError as error:
             raise Skip(NOT_EMPTY) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
+
+
+def _stays_a_database(change: Change) -> bool:
+    _, old, new, _ = change
+    return bool(old and new and new.is_database and (old.is_database or not old.size))
 
 
 def _with_run_bit(mode: int, executable: bool) -> int:
