@@ -15,7 +15,7 @@ from ..retry import Backoff
 from .disk.ignore import IgnoreRules
 from .monitor import ChangeMonitor
 from .plan.pacing import QUIET_S
-from .reasons import BEING_WRITTEN, HARMLESS, HELD_OPEN, ON_ITS_WAY, PASSING, UNCLOSED, UNREAD
+from .reasons import BEING_WRITTEN, CHANGED, HARMLESS, HELD_OPEN, ON_ITS_WAY, PASSING, UNCLOSED, UNREAD
 from .rounds.runner import Goal, Rounds
 from .rounds.sender import Sender
 from .rounds.state import SyncState
@@ -173,7 +173,7 @@ class SyncEngine:
         if not paths:
             return {}
         names |= {path: self._rounds.conflicts.name_for_copy(path) for path in paths if path not in names}
-        failed = await self._rounds.there.duplicate([(path, names[path]) for path in paths])
+        failed = await self._duplicate_on_box({path: names[path] for path in paths})
         self._rounds.planner.set_aside.update(path for path in paths if path not in failed)
         await self.flush(progress, Effort.ALL)
         return {path: names[path] for path in paths if path not in failed}
@@ -242,6 +242,16 @@ class SyncEngine:
         await self._rounds.run(LOOK_AGAIN)
         if not self._failures():
             self._backoff.reset()
+
+    async def _duplicate_on_box(self, names: Mapping[str, str]) -> dict[str, str]:
+        """Returns why each copy failed."""
+        failed = dict.fromkeys(names, CHANGED)
+        async with self._shared.view_lock:  # a look would tidy a half-made copy away
+            for _ in range(ATTEMPTS):
+                pairs = [(path, names[path]) for path, why in failed.items() if why == CHANGED]
+                lasting = {path: why for path, why in failed.items() if why != CHANGED}
+                failed = lasting | await self._rounds.there.duplicate(pairs)
+        return failed
 
     async def _deliver(self) -> None:
         rounds = self._rounds

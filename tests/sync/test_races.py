@@ -10,6 +10,7 @@ from jupyter_gpuext.protocol.entries import SMALL_BYTES
 from jupyter_gpuext.sync import reasons
 from jupyter_gpuext.sync.engine import IN_BETWEEN, LOOK_AGAIN
 from jupyter_gpuext.sync.scan import reader, snapshots
+from jupyter_gpuext.sync.scan.index import Effort
 from jupyter_gpuext.sync.write.apply import Applier
 from tests.support.databases import Connection, query
 from tests.support.pair import files, write
@@ -141,3 +142,21 @@ def test_a_transfer_that_ends_badly_in_the_last_moment_of_a_flush(pair, trouble)
     rounds.pull.send_folder_times = send_folder_times
     pair.flush()
     assert pair.is_level() and not pair.engine.left_behind and (pair.laptop / "large").stat().st_size == len(content)
+
+
+def test_a_look_does_not_tidy_away_the_copy_of_an_open_file(pair, monkeypatch):
+    pair.flush()
+    staging, real, tidied = pair.remote.tree.staging, pair.remote.tree.staging.copy_of, []
+
+    def copy_of(file):
+        copy = real(file)
+        if not tidied:
+            tidied.append(staging.discard())  # as a background look does
+        return copy
+
+    monkeypatch.setattr(staging, "copy_of", copy_of)
+    with open(pair.box / "b.zip", "wb", buffering=0) as file:
+        file.write(b"PK\x03\x04 half")
+        pair.flush(Effort.ALL)
+        assert pair.run(pair.engine.set_aside_open_files()) == {"b.zip": "b.conflict-BOX.zip"}
+    assert (pair.laptop / "b.conflict-BOX.zip").read_bytes() == b"PK\x03\x04 half"
