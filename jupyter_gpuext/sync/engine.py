@@ -15,7 +15,7 @@ from ..retry import Backoff
 from .disk.ignore import IgnoreRules
 from .monitor import ChangeMonitor
 from .plan.pacing import QUIET_S
-from .reasons import BEING_WRITTEN, HARMLESS, HELD_OPEN, ON_ITS_WAY, PASSING, UNCLOSED, UNREAD
+from .reasons import BEING_WRITTEN, CHANGED, HARMLESS, HELD_OPEN, ON_ITS_WAY, PASSING, UNCLOSED, UNREAD
 from .rounds.runner import Goal, Rounds
 from .rounds.sender import Sender
 from .rounds.state import SyncState
@@ -173,7 +173,7 @@ class SyncEngine:
         if not paths:
             return {}
         names |= {path: self._rounds.conflicts.name_for_copy(path) for path in paths if path not in names}
-        failed = await self._rounds.there.duplicate([(path, names[path]) for path in paths])
+        failed = await self._duplicate_on_box({path: names[path] for path in paths})
         self._rounds.planner.set_aside.update(path for path in paths if path not in failed)
         await self.flush(progress, Effort.ALL)
         return {path: names[path] for path in paths if path not in failed}
@@ -243,13 +243,23 @@ class SyncEngine:
         if not self._failures():
             self._backoff.reset()
 
+    async def _duplicate_on_box(self, names: Mapping[str, str]) -> dict[str, str]:
+        """Returns why each copy failed."""
+        failed = dict.fromkeys(names, CHANGED)
+        async with self._shared.view_lock:  # a look would tidy a half-made copy away
+            for _ in range(ATTEMPTS):
+                pairs = [(path, names[path]) for path, why in failed.items() if why == CHANGED]
+                lasting = {path: why for path, why in failed.items() if why != CHANGED}
+                failed = lasting | await self._rounds.there.duplicate(pairs)
+        return failed
+
     async def _deliver(self) -> None:
         rounds = self._rounds
         self._push.failed.clear()
         for _ in range(ATTEMPTS):
             await rounds.run(BEFORE_CELL)
             is_unread = rounds.here.unread or rounds.actions.awaits_box
-            has_transfers = not self._push.transfers.is_idle
+            has_transfers = not self._push.transfers.is_idle or self._shared.needs_plan
             await together(rounds.here.read_unread(), self._push.transfers.finish())
             if rounds.actions.awaits_box:
                 await rounds.there.read_unread()
@@ -257,6 +267,9 @@ class SyncEngine:
                 return
 
     async def _collect(self) -> None:
+        # What stood in the way during the cell may be gone.
+        for path in self._rounds.there.news.intersection(self._pull.failed):
+            del self._pull.failed[path]
         for _ in range(ATTEMPTS):
             await self._rounds.run(AFTER_CELL)
             owed = self._rounds.owed
@@ -281,7 +294,7 @@ class SyncEngine:
         for _ in range(ATTEMPTS):
             await rounds.run(Goal(effort, quiet_s=ANY_REST_S * self.is_cell_running))
             is_unread = rounds.here.unread or rounds.there.unread
-            if not is_unread and all(sender.transfers.is_idle for sender in senders):
+            if not is_unread and not self._shared.needs_plan and all(sender.transfers.is_idle for sender in senders):
                 break
             transfers = (sender.transfers.finish() for sender in senders)
             await together(rounds.here.read_unread(), rounds.there.read_unread(), *transfers)
