@@ -11,7 +11,7 @@ from typing import Any
 
 from ..model.errors import GpuextError
 from ..model.text import some, with_reasons
-from ..system import spawn_detached
+from ..system import spawn_detached, write_atomically
 from .box import additions, box_root, conda, data, gpu, layers
 from .box.box_root import recall, remember, say
 from .box.installer import Installer
@@ -86,6 +86,10 @@ def before_pip(arguments: list[str]) -> None:
 def main(step: str, *arguments: str) -> None:
     if step == "lay":
         layers.lay()
+    elif step == "use-uv":
+        write_atomically(
+            box_root.ROOT / "code" / "plan.json", json.dumps(box_root.plan() | {"uv": arguments[0]}).encode()
+        )
     elif step == "first":
         install_first(json.load(sys.stdin))
     elif step == "all":

@@ -136,6 +136,15 @@ async def provision(transport: Transport, plan: Plan, progress: Progress) -> Non
         progress(text)
 
 
+async def add_uv(transport: Transport, plan: Plan, progress: Progress) -> None:
+    """For a box that was made ready without uv, as it had nothing to install then."""
+    shell = Shell(transport, plan.root)
+    output = await shell.must("echo gpuext:system=$(uname -sm)", to="look at the box", otherwise="Try again.")
+    uv = await ensure_uv(shell, "".join(facts(output, "system")), progress, is_here=plan.is_here)
+    note = f"env/bin/python -m jupyter_gpuext.environment.prepare use-uv {shlex.quote(uv)}"
+    await shell.must(note, to="store a file", otherwise="Try again.")
+
+
 async def old_agent_is_busy(transport: Transport, root: str, *, interrupt: bool) -> bool:
     """Whether `provision` would end the user's work by replacing the box's agent. It may first interrupt the cell."""
     script = (_PACKAGE / "environment" / "box" / "running_agent.py").read_bytes()

@@ -56,6 +56,8 @@ class Guard:
         self._arm_at: float | None = None
         self._ask_time_at = 0.0
         self._saved_at = 0.0
+        #: When to repeat the list of a shared machine that this hub has found in use.
+        self._list_at = 0.0 if box.machine and box.was_set_up and box.can.kind != "host" else None
         #: As the agent last said: nothing would be lost if the guard destroyed the box.
         self.was_safe = False
         #: The same, and the session's state has not changed since.
@@ -81,6 +83,10 @@ class Guard:
             await self._timer.update()
             if self._link.is_up:
                 await self._exchange()
+        if self._list_at is not None and time.monotonic() >= self._list_at:
+            self._list_at = time.monotonic() + RETRY_S
+            await self._fleet.repeat_sharers(self._box)
+            self._list_at = None
         if self._can.rents and self._box.guard_ways is None and time.monotonic() > self._arm_at:
             self._arm_at = time.monotonic() + RETRY_S
             await arm(self._session, self._fleet, self._box)

@@ -220,6 +220,12 @@ class Fleet:
         self._ledger.save_box(box, BoxState.RUNNING)
         return await self.connect(box, ask)
 
+    async def repeat_sharers(self, box: BoxRecord) -> None:
+        """The machine's list may be ahead of a ledger that a full disk kept from being written."""
+        async with self._machines[box.machine_id]:
+            if box.is_in_use:
+                await self._send_sharers(box, nobody)
+
     async def private_address(self, box: BoxRecord) -> str:
         provider, described, access = self.handles(box, nobody)
         return await ability(provider, Groups).private_address(described, access)

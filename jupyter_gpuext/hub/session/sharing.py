@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ...link.tasks import polls
 from ...model.errors import BoxGone, GpuextError
@@ -37,8 +38,8 @@ class Sharing:
         self._session = session
         self._is_open = is_open
         self._turns = turns
-        #: By box, when its session was last used before we took in its files and packages.
-        self._taken_in: dict[str, float] = {}
+        #: By our box and another's, when that was last used before we took in its files and packages.
+        self._taken_in: dict[tuple[str, str], float] = {}
 
     @property
     def others(self) -> list[Session]:
@@ -113,11 +114,12 @@ class Sharing:
             if not theirs or not theirs.is_sound or not theirs.box.link.is_up or other.cell:
                 continue
             used_at = theirs.box.idle.used_at
-            if self._taken_in.get(theirs.box.id) != used_at:
+            if self._taken_in.get((lease.box.id, theirs.box.id)) != used_at:
                 with contextlib.suppress(GpuextError):  # their trouble is theirs to tell
                     await other.changes.unless(lambda: not theirs.is_sound, self._take_in(theirs))  # noqa: B023
-                    self._taken_in[theirs.box.id] = used_at
-                await lease.box.environment.add_what_is_new_on(theirs.box.environment)
+                connect = partial(self._session.fleet.connect, lease.box.record, self._session.report.ask)
+                await lease.box.environment.add_what_is_new_on(theirs.box.environment, connect)
+                self._taken_in[lease.box.id, theirs.box.id] = used_at
 
     async def pass_on_limits(self) -> None:
         """After a change of ours: to those that took them over from the box, and to every guard."""

@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...environment.dotenv_files import secrets_in
-from ...environment.provision import old_agent_is_busy, provision
+from ...environment.provision import add_uv, old_agent_is_busy, provision
 from ...environment.recipe import Additions
 from ...link.agent_link import AgentLink
 from ...link.box_stream import BoxStream
 from ...link.shell import Shell, facts, quote_path
 from ...link.tasks import quietly, together, within
 from ...link.transport import Transport
-from ...model.errors import GpuextError
+from ...model.errors import BoxGone, GpuextError, Unreachable
 from ...model.roster import WORKER_FILE
 from ...model.secrets import DOTENV
 from ...model.text import last_lines, printable
@@ -132,16 +132,23 @@ class BoxEnvironment:
             self._packages.use_additions(head._packages.additions)
             await self._install_additions()
 
-    async def add_what_is_new_on(self, other: BoxEnvironment) -> None:
+    async def add_what_is_new_on(self, other: BoxEnvironment, connect: Callable[[], Awaitable[Transport]]) -> None:
         """For a session beside another in the same project: install what that has added since we last looked."""
         theirs = other._packages.additions
         ours = self._packages.additions
         before = self._seen_beside.get(other._box.id)
-        self._seen_beside[other._box.id] = theirs
         added = ours.with_news_of(theirs, before)
-        if added != ours:
-            self._packages.use_additions(added)
-            await self._install_additions()
+        try:
+            if added != ours:
+                with contextlib.closing(await connect()) as transport:
+                    await add_uv(transport, self._packages.plan(), self._report.progress)
+                await self._fetch("after-files", self._packages.request | {"additions": vars(added)})
+                await self.note_additions()
+        except (Unreachable, BoxGone):
+            raise
+        except GpuextError as error:
+            self._report.warn(f"The packages that another session on this box has added are not installed. {error}")
+        self._seen_beside[other._box.id] = theirs
 
     def forget_additions(self) -> None:
         self._packages.use_additions(Additions())

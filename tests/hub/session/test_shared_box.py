@@ -149,7 +149,8 @@ def test_in_one_project_the_files_are_not_sent_again_and_packages_are_shared(lap
     assert b.value("__import__('zlib').crc32(open('data.bin', 'rb').read())") == zlib.crc32(data)
     assert host.link.bytes_passed - before < len(data) / 2
     a.run(f"%pip install -q --no-index wheels/{wheel.name}")
-    b.run("import tiny\n%gpu down")
+    b.run("import tiny\n%gpu sleep")
+    b.run("%gpu down")
     assert a.value("1") == 1 and len(host.folders()) == 1
 
 

@@ -64,6 +64,7 @@ class Agent:
         self._disk, self._now, self._on_cell = disk, now, on_cell
         self._link = self._cell = self._terms = self._home_checkpoint = None
         self.heard_at = self._active_at = None
+        self.listed_at = now()
         handlers = {
             **{kind: lambda call: CONSTANT[type(call)] for kind in CONSTANT},
             from_client.Request: lambda request: self._start_cell(request.id, float(request.code)),

@@ -11,6 +11,8 @@ from jupyter_gpuext.model.guard import AgentReport, GuardState, Sharer, Terms, m
 from .agent import Agent, Disk, Disks
 
 FIRST_STAGE_TICK_S = 10
+#: How long a hub may use an agent on a shared machine before it has put that on the guard's list.
+UNLISTED_S = 120
 
 
 def _folder_in(text):
@@ -105,8 +107,6 @@ class Box:
 
     def connect_agent(self, link, line):
         folder = _folder_in(line)
-        if self.disk.sharers is not None and folder not in self._awake:
-            self._world.complain(f"an agent that the guard does not know of: {folder} is not in {self.disk.sharers}")
         if folder not in self.agents:
             self.agents[folder] = Agent(self.disk.setdefault(folder, Disk()), self._now, self._world.cell_starts)
         self.agents[folder].accept(link)
@@ -157,7 +157,12 @@ class Box:
         """`release` takes a way, and may fail to do anything."""
         if self.is_silent and self.is_frozen:
             return
-        for agent in self.agents.values():
+        for folder, agent in self.agents.items():
+            if self.disk.sharers is None or folder in self._awake:
+                agent.listed_at = self._now()
+            elif (agent.heard_at or 0) > agent.listed_at + UNLISTED_S:
+                agent.listed_at = self._now()
+                self._world.complain(f"an agent that the guard does not know of: {folder}, in {self.disk.sharers}")
             agent.tick()
             self.heard_hub_at = max(self.heard_hub_at, agent.heard_at or 0)
         if self._abandoned_at and self._now() >= self._abandoned_at:
