@@ -12,16 +12,18 @@ from collections.abc import Callable
 
 from .. import sharers
 from ..environment.box import image_environ
-from ..protocol import BULK_SOCKET
-from ..system import BOX_VARIABLE, is_alive, spawn_detached
+from ..protocol import BULK_SOCKET, EXIT_GONE
+from ..system import BOX_VARIABLE, is_alive, read_marker, spawn_detached
 from .host import cgroup
-from .layout import ALLOCATION_SOCKET, SOCKET, Layout
+from .layout import ALLOCATION_SOCKET, REMOVED, SOCKET, Layout
 from .pipe import dial, join
 
 START_TIMEOUT_S = 60
 
 
 def connect(layout: Layout) -> None:
+    if read_marker(layout.state / REMOVED) == layout.box_id:  # a new agent would pass for one with no variables
+        sys.exit(EXIT_GONE)
     join(_wait_for(layout, SOCKET, lambda: _ask_job(layout)) if layout.is_job else _reach(layout, SOCKET))
 
 

@@ -16,6 +16,8 @@ SOCKET = "agent.sock"
 #: There too, for a job or a pod: the socket of the process that holds it, and the mark that a hub has come.
 ALLOCATION_SOCKET = "allocation.sock"
 CLAIM = "claimed"
+#: There too: the box whose work was removed from this folder, of which only what a shared machine needs is left.
+REMOVED = "removed"
 #: All that we keep in the box's root beside `work`. Another name there is what `../../NAME` means in the folder.
 OUR_PARTS = frozenset(("state", "env", "conda", "code", "code.zip", "unpacking", "included", "sent", "tools"))
 

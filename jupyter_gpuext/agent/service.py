@@ -43,7 +43,7 @@ from .output.sender import OutputSender
 from .own_files.keeper import Keeper
 from .runs.detached_run import DetachedRun
 from .shutdown.activity import Activity
-from .shutdown.allocation import Allocation
+from .shutdown.allocation import Allocation, until_job_has_ended
 from .shutdown.away_copy import AwayCopy
 from .shutdown.guard_server import GuardServer
 from .shutdown.last_save import LastSave
@@ -126,6 +126,8 @@ class Agent:
         ends = [self._tasks.spawn(told_to_end)]
         if way and allocation:
             ends.append(self._tasks.spawn(allocation.until_due(way)))
+        if layout.is_job and layout.has_joined:
+            self._tasks.spawn(until_job_has_ended(layout))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         await self._before_going()
         self._loops.close()

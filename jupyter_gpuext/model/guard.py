@@ -86,6 +86,8 @@ class Sharer:
     is_awake: bool
     #: It has left work there that is nowhere else.
     has_work: bool = False
+    #: Its folder is still to be made.
+    is_new: bool = False
 
 
 @dataclass(frozen=True)

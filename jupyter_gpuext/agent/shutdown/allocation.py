@@ -21,7 +21,7 @@ from ... import sharers
 from ...guard import ANSWER_S, TICK_S
 from ...model.box_files import AGENT_PID, ENDED_ITSELF, UNCLAIMED
 from ...model.guard import LAST_SAVE_S, AgentReport, GuardState, Terms, Way
-from ...system import BOX_VARIABLE, write_marker
+from ...system import BOX_VARIABLE, box_processes, end_processes, is_alive, read_marker, write_marker
 from ..layout import ALLOCATION_SOCKET, CLAIM, Layout
 from .guard_server import GuardServer
 from .sharing import LEAVE
@@ -121,6 +121,15 @@ class Allocation:
             argv = [str(state.parent / "env" / "bin" / "python"), "-m", "jupyter_gpuext.agent", "start"]
             if any(map(state.samefile, self._others())):
                 await (await asyncio.create_subprocess_exec(*argv, cwd=state, env=self._environ)).wait()
+
+
+async def until_job_has_ended(layout: Layout) -> None:
+    """For an agent in another session's job. Not every cluster ends a process that has left its parent."""
+    holder = read_marker(layout.machine / AGENT_PID)
+    while is_alive(holder):
+        await asyncio.sleep(TICK_S)
+    await asyncio.to_thread(lambda: end_processes(box_processes(layout.box_id)))
+    os._exit(0)  # its folder may be another job's by now, so nothing more is written there
 
 
 def hold(layout: Layout, *, is_told_to_end: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,12 +13,14 @@ import msgspec
 from ... import sharers
 from ...model.box_files import AGENT_LOCK, AGENT_PID, MACHINE_FILE, SHARERS_FILE, UNLINK_SCRIPT
 from ...model.guard import GUARD_FOLDER, Sharer, SharerList
-from ...system import box_processes, end_processes, write_atomically
-from ..layout import ALLOCATION_SOCKET, CLAIM, Layout
+from ...system import box_processes, end_processes, write_atomically, write_marker
+from ..layout import ALLOCATION_SOCKET, CLAIM, REMOVED, Layout
 
 #: What the guard, a job or a pod still needs when the session for which the machine was got has left it.
 _NEEDED = frozenset(("state", "env", "conda", "code", "tools"))
-_NEEDED_STATE = frozenset((GUARD_FOLDER, "packages", SHARERS_FILE, AGENT_PID, ALLOCATION_SOCKET, CLAIM, "agent.log"))
+_NEEDED_STATE = frozenset(
+    (GUARD_FOLDER, "packages", SHARERS_FILE, AGENT_PID, ALLOCATION_SOCKET, CLAIM, "agent.log", REMOVED)
+)
 LEAVE = b"leave\n"
 LEAVING_S = 20
 
@@ -34,17 +35,15 @@ def settle(layout: Layout, wanted: SharerList) -> None:
     for one in before:
         if one.is_awake and one.box not in awake:
             _end(layout, one)
-    boxes = {os.path.realpath(sharers.state_of(one)): one.box for one in before}
-    for one in wanted.sharers:
-        if boxes.get(os.path.realpath(sharers.state_of(one)), one.box) != one.box:  # left by an earlier stay
-            _remove(sharers.state_of(one))
     for one in wanted.removed:
-        _remove(sharers.state_of(one))
+        _remove(one)
     stayed = {one.box for one in before if one.is_awake}
     for one in wanted.sharers:
-        if one.is_awake and one.box not in stayed:
-            state = sharers.state_of(one)
+        state = sharers.state_of(one)
+        if one.is_new and one.box not in stayed:
+            _remove(one, is_leaving=False)  # what an earlier stay of that session has left
             state.mkdir(parents=True, exist_ok=True)
+        if one.is_awake and one.box not in stayed and state.is_dir():
             (state / MACHINE_FILE).write_text(json.dumps(str(layout.state)))
     write_atomically(Path(SHARERS_FILE), msgspec.json.encode(wanted.sharers), durable=True)
 
@@ -60,11 +59,14 @@ def _end(layout: Layout, sharer: Sharer) -> None:
     subprocess.run(["sh", state / UNLINK_SCRIPT], capture_output=True)
 
 
-def _remove(state: Path) -> None:
+def _remove(sharer: Sharer, *, is_leaving: bool = True) -> None:
+    state = sharers.state_of(sharer)
     root = state.absolute().parent
     if state != sharers.OWN:
         paths = [root] if root.name.startswith("gpuext-") else []
     else:
+        if is_leaving:
+            write_marker(state / REMOVED, sharer.box)
         paths = [one for one in root.iterdir() if one.name not in _NEEDED]
         paths += [one for one in state.iterdir() if one.name not in _NEEDED_STATE]
     for path in paths:

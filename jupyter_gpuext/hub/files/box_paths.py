@@ -89,7 +89,12 @@ class BoxPaths:
         self._note_folder()
         self._includes = [one for one in includes if str(one.path) not in placed.shared]
         self._has_copies |= bool(self._includes)
-        if taken := [name for name in placed.taken if name not in self._told]:
+        # Such a path leads to the copy of a session that shares the box, which is synced with the laptop too.
+        theirs = {one.setup.folder for one in session.sharers}
+        theirs |= {path for one in session.sharers for path in one.setup.settings.get("include", "").split("\n")}
+        if taken := [
+            name for name in placed.taken if name not in self._told and os.path.expanduser(name) not in theirs
+        ]:
             self._told.update(taken)
             session.report.warn(
                 printable(f"The box has something else at {some(taken)}, so there that is not the laptop's path.")

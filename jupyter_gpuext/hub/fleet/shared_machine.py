@@ -38,7 +38,8 @@ def stranded_by_others(ledger: Ledger, box: BoxRecord) -> dict[str, str]:
 
 def sharer_list(ledger: Ledger, box: BoxRecord) -> SharerList:
     def entry(row: BoxRecord) -> Sharer:
-        return Sharer(row.id, row.root, row.is_in_use, bool(row.stranded) and row.is_rented)
+        has_work = bool(row.stranded) and row.is_rented
+        return Sharer(row.id, row.root, row.is_in_use, has_work, is_new=row.state is BoxState.CREATING)
 
     staying = [row for row in (box, *others_on_machine(ledger, box)) if row.state is not BoxState.DESTROYING]
     is_removed = box.state is BoxState.DESTROYING and all(row.root != box.root for row in staying)

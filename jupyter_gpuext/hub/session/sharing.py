@@ -93,10 +93,9 @@ class Sharing:
 
     def tell_of_loss(self, machine_id: str, error: BoxGone) -> None:
         """The link of another may take long to find that out."""
-        for other in self.others:
-            lease = other.lease
-            if lease and lease.group.is_in_use and lease.box.record.machine_id == machine_id and not lease.box.is_gone:
-                lease.box.take_for_gone(error)
+        for box in (one.lease.box for one in self.others if one.lease and one.lease.group.is_in_use):
+            if box.record.machine_id == machine_id and box.record.can.kind != "host" and not box.is_gone:
+                box.take_for_gone(error)
 
     def note_activity(self, lease: Lease) -> None:
         """The box is idle only when all its sessions are."""
@@ -114,7 +113,9 @@ class Sharing:
             if not theirs or not theirs.is_sound or not theirs.box.link.is_up or other.cell:
                 continue
             used_at = theirs.box.idle.used_at
-            if self._taken_in.get((lease.box.id, theirs.box.id)) != used_at:
+            # The laptop's own path to the project leads to one copy only, which may be theirs.
+            is_current = theirs.box.files.engine.knows_box and not theirs.box.files.owes_cell
+            if self._taken_in.get((lease.box.id, theirs.box.id)) != used_at or not is_current:
                 with contextlib.suppress(GpuextError):  # their trouble is theirs to tell
                     await other.changes.unless(lambda: not theirs.is_sound, self._take_in(theirs))  # noqa: B023
                 connect = partial(self._session.fleet.connect, lease.box.record, self._session.report.ask)

@@ -153,7 +153,11 @@ class Start:
         if not lease:
             return None
         self._beside = lease
-        return await self._launch.join(lease.box.record, stopped)
+        try:
+            return await self._launch.join(lease.box.record, stopped)
+        except BoxGone as error:  # by the provider's word, so it is not just our folder
+            self._sharing.tell_of_loss(lease.box.record.machine_id, error)
+            raise
 
     async def set_up(self, lease: Lease) -> list[str]:
         """Returns the names of the variables that were restored."""
@@ -193,10 +197,7 @@ class Start:
         box = self._box_in_set_up
         if self._beside:
             self._lost_starts += 1
-            if isinstance(error, BoxGone) and self._beside.box.record.can.kind != "host":
-                self._sharing.tell_of_loss(self._beside.box.record.machine_id, error)
-                return self._lost_starts <= LOST_STARTS
-            return False
+            return isinstance(error, BoxGone) and self._lost_starts <= LOST_STARTS
         if not box or not box.is_rented:
             return False
         if isinstance(error, BoxGone) and box.offer.spot and not self._shortlist:  # its offer may be the only one

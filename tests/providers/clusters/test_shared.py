@@ -2,6 +2,7 @@
 
 import pytest
 
+from jupyter_gpuext.system import box_processes
 from tests.support.waiting import gate, mark, until
 
 from .test_kubernetes import UID, only_pod
@@ -18,7 +19,7 @@ def test_a_second_session_joins_the_job_and_keeps_it_after_the_first(laptop, que
     b.run("%gpu attach --with a")
     a.run("own = 'a'")
     b.run("own = 'b'")
-    first = job_of(queue)
+    first, boxes = job_of(queue), [kernel.value(f"{ENVIRON}['GPUEXT_BOX']") for kernel in (a, b)]
     seen = f"own, {JOB}, {ENVIRON}['CUDA_VISIBLE_DEVICES'], {ENVIRON}.get('SLURM_STEP_ID'), 'TOKEN' in {ENVIRON}"
     assert b.value(seen) == ("b", first, "0,1", None, False)
 
@@ -45,6 +46,7 @@ def test_a_second_session_joins_the_job_and_keeps_it_after_the_first(laptop, que
     assert a.value("own") == "late"
     a.run("%gpu down")
     assert (queue.ours(), queue.sshd.folders()) == ({}, [])
+    until(lambda: not any(map(box_processes, boxes)))
 
 
 @pytest.mark.parametrize("has_claim", [False, True])

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from jupyter_gpuext import guard
 from jupyter_gpuext.model.guard import AgentReport, GuardState, Sharer, Terms, merged
+from jupyter_gpuext.protocol import EXIT_GONE
 
 from .agent import Agent, Disk, Disks
 
@@ -107,23 +108,26 @@ class Box:
 
     def connect_agent(self, link, line):
         folder = _folder_in(line)
+        if self.disk.sharers is not None and folder not in self.disk:
+            return link.end(EXIT_GONE)
         if folder not in self.agents:
             self.agents[folder] = Agent(self.disk.setdefault(folder, Disk()), self._now, self._world.cell_starts)
-        self.agents[folder].accept(link)
+        return self.agents[folder].accept(link)
 
     @property
     def _awake(self):
         return [_folder_in(one.root) for one in self.disk.sharers if one.is_awake]
 
     def _share(self, sharers, removed):
-        boxes = {_folder_in(one.root): one.box for one in self.disk.sharers or ()}
+        stayed = [one.box for one in self.disk.sharers or () if one.is_awake]
         self.disk.sharers = [Sharer(**one) for one in sharers]
-        stale = [one.root for one in self.disk.sharers if boxes.get(_folder_in(one.root), one.box) != one.box]
-        gone = [_folder_in(root) for root in (*stale, *(one["root"] for one in removed))]
+        new = [_folder_in(one.root) for one in self.disk.sharers if one.is_new and one.box not in stayed]
+        gone = [*new, *(_folder_in(one["root"]) for one in removed)]
         for folder in [one for one in self.agents if one not in self._awake or one in gone]:
             self.agents.pop(folder).end()
         for folder in gone:
             self._world.disk_removed(self, self.disk.pop(folder, Disk()))
+        self.disk.update({folder: Disk() for folder in new})
 
     def shell(self, line, stdin):
         """Returns what the command prints."""

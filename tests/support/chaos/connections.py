@@ -35,7 +35,7 @@ class Command:
     def __init__(self, connection, box, line):
         self._connection, self._box, self._line = connection, box, line
         self._input, self._output, self._has_ended = bytearray(), bytearray(), False
-        self._news = asyncio.Event()
+        self._news, self._status = asyncio.Event(), 0
         self.on_data = self._input.extend
 
     def deliver(self, data):
@@ -43,8 +43,8 @@ class Command:
             self._output += data
             self._news.set()
 
-    def end(self):
-        self._has_ended = True
+    def end(self, status=0):
+        self._has_ended, self._status = True, self._status or status
         self._news.set()
 
     close = end
@@ -72,7 +72,7 @@ class Command:
     async def wait(self):
         if not self._connection.is_open:
             raise LinkLost
-        return 0, ""
+        return self._status, ""
 
 
 class EmptyFolder:
