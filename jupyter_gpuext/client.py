@@ -1,22 +1,22 @@
-"""A typed client of the hub, which it starts when none is running."""
+"""A typed client of the hub, which it starts when none is running.
+
+Every command imports this, so it uses `http.client` and imports filelock late: httpx and asyncio are slow to load.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import re
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import TypeVar
+from urllib.parse import quote, urlencode
 
-import filelock
-import httpx
 import msgspec
 
 from .home import Home
@@ -26,10 +26,11 @@ from .model.errors import GpuextError, ProtocolError, Unreachable, UsageError, e
 from .model.text import last_lines
 from .model.via import LooseEnds, ViaRequest
 from .retry import retry_blocking
-from .system import is_alive, is_locked, is_own_dir, private_dir, spawn_detached, working_folder
+from .system import POSIX, is_alive, is_locked, is_own_dir, private_dir, spawn_detached, working_folder
 
 T = TypeVar("T")
 START_TIMEOUT_S = 60
+CONNECT_TIMEOUT_S = 30
 LOG_BYTES = 5 << 20
 _POLL_S = 0.01
 
@@ -49,14 +50,6 @@ class HubAddress:
 
     def url(self, path: str, scheme: str = "http") -> str:
         return f"{scheme}://127.0.0.1:{self.port}{api.API_ROOT}{path}"
-
-
-def _is_users_own_request(record: logging.LogRecord) -> bool:
-    return not re.search(rf"{api.API_ROOT}/|/api/sessions ", record.getMessage())
-
-
-# In a notebook that logs at INFO, each of our requests would otherwise show in a cell.
-logging.getLogger("httpx").addFilter(_is_users_own_request)
 
 
 def running_hub(home: Home) -> HubAddress | None:
@@ -82,6 +75,8 @@ def has_had_hub(home: Home) -> bool:
 
 def ensure_hub(home: Home) -> HubAddress:
     if not (address := running_hub(home)):
+        import filelock
+
         home.create()
         home = _with_room_for_hub(home)
         with filelock.FileLock(home.hub_file.with_name("start.lock"), mode=0o600):
@@ -104,6 +99,10 @@ def _with_room_for_hub(home: Home) -> Home:
 
 
 def _hub_is_locked(home: Home) -> bool:
+    if POSIX and is_locked(home.hub_lock):
+        return True
+    import filelock
+
     try:
         with filelock.FileLock(home.hub_lock, timeout=0, mode=0o600):
             return False
@@ -148,8 +147,6 @@ class HubClient:
 
     def __init__(self, home: Home | None = None) -> None:
         self.home = home or Home.find()
-        # Loopback and plain HTTP: no proxy from the environment, and no certificates to load.
-        self._http = httpx.Client(trust_env=False, verify=False, timeout=httpx.Timeout(30, read=None))
         self._socket: socket.socket | None = None
         self.has_hung_up = False
 
@@ -230,7 +227,7 @@ class HubClient:
         if not (address := running_hub(self.home)):
             return None
         with self._request("POST", "/hub/stop", address=address) as response:
-            info = msgspec.json.decode(response.read(), type=api.HubInfo)
+            info = _read(response, api.HubInfo)
         deadline = time.monotonic() + START_TIMEOUT_S
         while is_alive(address.pid):
             if time.monotonic() > deadline:
@@ -240,23 +237,20 @@ class HubClient:
 
     def _get(self, path: str, kind: type[T], query: Mapping[str, str] | None = None) -> T:
         with self._request("GET", path, params=query) as response:
-            return msgspec.json.decode(response.read(), type=kind)
+            return _read(response, kind)
 
     def _post(self, path: str, request: object, kind: type[T]) -> T:
         with self._request("POST", path, request) as response:
-            return msgspec.json.decode(response.read(), type=kind)
+            return _read(response, kind)
 
     def _act(self, path: str, request: object, on_event: Callable[[api.Event], None]) -> api.Outcome:
         with self._request("POST", path, request, accept=api.EVENT_LINES) as response:
-            rest = b""
-            for data in response.iter_bytes():
-                *lines, rest = (rest + data).split(b"\n")
-                for event in (msgspec.json.decode(line, type=api.Event) for line in lines if line):
-                    if event.error:
-                        raise error_from(**vars(event.error))
-                    if event.outcome:
-                        return event.outcome
-                    on_event(event)
+            for event in _events(response):
+                if event.error:
+                    raise error_from(**vars(event.error))
+                if event.outcome:
+                    return event.outcome
+                on_event(event)
         raise _hub_went_away()
 
     @contextlib.contextmanager
@@ -268,33 +262,58 @@ class HubClient:
         *,
         accept: str = "*/*",
         address: HubAddress | None = None,
-        params: Any = None,
-    ) -> Iterator[httpx.Response]:
+        params: Mapping[str, str] | None = None,
+    ) -> Iterator[HTTPResponse]:
         try:
             content = None if body is None else msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise UsageError("A path or an environment variable is not valid UTF-8. Rename it and try again.") from None
 
-        def send() -> httpx.Response:
+        def connect() -> tuple[HubAddress, HTTPConnection]:
             hub = address or ensure_hub(self.home)
+            connection = HTTPConnection("127.0.0.1", hub.port, timeout=CONNECT_TIMEOUT_S)
+            connection.connect()
+            return hub, connection
+
+        with _reaching_hub():
+            # A connection is refused by a hub that is just ending. Nothing was sent, and the next try starts another.
+            hub, connection = retry_blocking(connect, ConnectionError, (0.2, 0.2))
+        with contextlib.closing(connection):
+            self._socket = connection.sock
             if self.has_hung_up:
                 raise _hub_went_away()
             headers = {**hub.headers, "Accept": accept, "Connection": "close"}
             headers[api.CWD_HEADER] = quote(working_folder() or "", errors="replace")
-            request = self._http.build_request(method, hub.url(path), content=content, headers=headers, params=params)
-            return self._http.send(request, stream=True)
-
-        try:
-            # A connection is refused by a hub that is just ending. Nothing was sent, and the next try starts another.
-            with contextlib.closing(retry_blocking(send, httpx.ConnectError, (0.2, 0.2))) as response:
-                self._socket = response.extensions["network_stream"].get_extra_info("socket")
-                if self.has_hung_up:
-                    raise _hub_went_away()
-                if response.is_error:
-                    raise error_from(**vars(msgspec.json.decode(response.read(), type=api.ErrorInfo)))
+            query = f"?{urlencode(params, errors='replace')}" if params else ""
+            with _reaching_hub():
+                connection.sock.settimeout(None)
+                connection.request(method, api.API_ROOT + path + query, content, headers)
+                response = connection.getresponse()
+            with response:
+                if response.status >= 400:
+                    raise error_from(**vars(_read(response, api.ErrorInfo)))
                 yield response
-        except (httpx.TransportError, msgspec.DecodeError):
-            raise _hub_went_away() from None
+
+
+def _read(response: HTTPResponse, kind: type[T]) -> T:
+    with _reaching_hub():
+        return msgspec.json.decode(response.read(), type=kind)
+
+
+def _events(response: HTTPResponse) -> Iterator[api.Event]:
+    """A failure of whoever takes them, such as a closed pipe, is not taken for the hub's."""
+    with _reaching_hub():
+        for line in response:
+            if line.strip():
+                yield msgspec.json.decode(line, type=api.Event)
+
+
+@contextlib.contextmanager
+def _reaching_hub() -> Iterator[None]:
+    try:
+        yield
+    except (ConnectionError, TimeoutError, HTTPException, msgspec.DecodeError):
+        raise _hub_went_away() from None
 
 
 def _path(name: str, *rest: str, under: str = "/sessions") -> str:

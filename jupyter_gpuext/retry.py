@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
@@ -31,6 +30,8 @@ class Backoff:
 
 async def retry(attempt: Callable[[], Awaitable[T]], on: Errors, delays_s: Iterable[float]) -> T:
     """Call `attempt`, and again after each delay while it raises one of `on`. The last failure is passed on."""
+    import asyncio  # a command would take 20 ms longer to start
+
     for delay_s in delays_s:
         try:
             return await attempt()

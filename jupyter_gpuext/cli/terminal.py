@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import getpass
 import os
 import sys
-
-from rich.console import Console
-from rich.status import Status
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from ..model.api import Prompt
 from ..model.text import stage_of
 from .front import LateProgress, question_text, read_answer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.status import Status
 
 
 class Terminal:
     """A `Front` on the standard streams."""
 
     def __init__(self) -> None:
-        self._errors = Console(stderr=True, soft_wrap=True)
         self._progress = LateProgress(self._draw)
         self._spinner: Status | None = None
         self._subject = ""
+
+    @functools.cached_property
+    def _errors(self) -> Console:
+        from rich.console import Console  # slow to load, and most commands have nothing for it
+
+        return Console(stderr=True, soft_wrap=True)
 
     def say(self, text: str) -> None:
         self.progress("")
@@ -30,11 +37,11 @@ class Terminal:
 
     def warn(self, text: str) -> None:
         self.progress("")
-        self._errors.print(Text(text, "yellow"))
+        self._errors.out(text, style="yellow", highlight=False)
 
     def fail(self, text: str) -> None:
         self.progress("")
-        self._errors.print(Text(text, "red"))
+        self._errors.out(text, style="red", highlight=False)
 
     def progress(self, text: str) -> None:
         self._progress.set(text)
@@ -61,6 +68,8 @@ class Terminal:
                 print(f"{text}…", file=sys.stderr, flush=True)
             self._subject = subject
         elif text:
+            from rich.text import Text
+
             self._spinner = self._spinner or self._errors.status("")
             self._spinner.update(Text(text))
             self._spinner.start()

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from ..model.api import ClientContext
 from . import logins
 from .indexes import is_about_indexes
-from .laptop_packages import add_packages
 from .variables import switches
 
 #: What a login would have. The rest of the environment, with its secrets, stays in the client.
@@ -57,5 +56,7 @@ def describe(*, with_packages: bool) -> ClientContext:
     if server := context.switches.get("WANDB_BASE_URL"):
         context.login_places["WANDB_BASE_URL"] = server
     if with_packages:
+        from .laptop_packages import add_packages  # slow to load, and few commands need it
+
         add_packages(context)
     return context

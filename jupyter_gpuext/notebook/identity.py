@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from ipykernel import get_connection_file
 from jupyter_core.paths import jupyter_runtime_dir
 
 from ..system import ancestor_pids, working_folder
+
+# In a notebook that logs at INFO, our request would otherwise show in a cell.
+logging.getLogger("httpx").addFilter(lambda record: "/api/sessions " not in record.getMessage())
 
 
 class Identity(NamedTuple):
