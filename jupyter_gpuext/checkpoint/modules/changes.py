@@ -64,13 +64,19 @@ class ModuleChanges:
         self._searched_at: int | None = None
         self._read: set[str] = set()
 
+    def note_cell(self, shell: Any, source: str) -> None:
+        """Also for one that the history lacks, and that leaves the count as it is."""
+        self._searched_at = None
+        if source not in self._read:
+            self._read.add(source)
+            self.writes.add(of_cell(source, shell.input_transformer_manager.transform_cell))
+            self.should_search = self.should_search or bool(_MAY_REGISTER.search(source))
+
     def capture(self, shell: Any, folder: Path, left_out: Collection[int], poll: Callable[[], None]) -> Changes:
         """`left_out` has the ids of objects that are not to be saved."""
         namespace = shell.user_global_ns
         for source in set(shell.history_manager.input_hist_raw) - self._read:
-            self._read.add(source)
-            self.writes.add(of_cell(source, shell.input_transformer_manager.transform_cell))
-            self.should_search = self.should_search or bool(_MAY_REGISTER.search(source))
+            self.note_cell(shell, source)
         if self.should_search and self._searched_at != shell.execution_count:
             self.found |= search(namespace, {module.partition(".")[0] for _, module, _ in self.writes.imports}, poll)
             self._searched_at = None if is_running(namespace) else shell.execution_count
