@@ -39,7 +39,7 @@ class HostCalls:
         self._cells = cells
         self._output = output
         self._note = note
-        self._streams = Streams(layout.folder)
+        self._streams = Streams(layout.folder, layout.box_id)
         self._listening = Listening(layout.box_id)
         self._secret_files = SecretFiles(layout)
         atexit.register(self._secret_files.close)
@@ -114,4 +114,4 @@ class HostCalls:
 
     async def _usage(self, call: calls.GetUsage) -> Usage:
         async with self.measuring:
-            return await asyncio.to_thread(usage.measure, self._layout.folder)
+            return await asyncio.to_thread(usage.measure, self._layout.folder, self._layout.box_id)

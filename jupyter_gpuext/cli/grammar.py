@@ -14,11 +14,12 @@ from ..model import hints
 from ..model.errors import UsageError
 from ..model.targets import parse_target
 from ..model.text import printable, quoted, suggestion
+from ..model.units import parse_duration
 
 _ATTACH_SETTINGS = [name for name in settings.SETTINGS if name not in ("gpu", *settings.LAPTOP_WIDE)]
 _HERE = Path()
 _SYNONYMS = {"stop": "down", "kill": "down", "list": "status", "ls": "status", "start": "attach"}
-_TERMINAL_ONLY = ("run", "shell", "login", "doctor", "hub")
+_TERMINAL_ONLY = ("run", "exec", "wait", "shell", "login", "doctor", "hub")
 _SCRIPT_ARGUMENTS = " A script's own arguments follow --."
 _GPU_HELP = "A100, A100-80GB, H100:8, A100,L40S (either) or 24GB (any with that much)"
 _TARGET_HELP = (
@@ -85,6 +86,8 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
             guess = suggestion(flag, flags) + _SCRIPT_ARGUMENTS * (verb == "run")
             raise _misused(f"`{verb}` has no flag {quoted(flag)}.{guess}", parser)
     args, extra = parser.parse_known_args(words[1:])
+    if verb == "exec" and args.file is None and len(extra) == 1 and (extra[0] == "-" or extra[0][:1] != "-"):
+        args.file = extra.pop()  # argparse has no place for it after a flag
     if extra:
         guess = _guess_extra(verb, words[1:], extra[0], flags)
         raise _misused(f"Unrecognized arguments: {printable(' '.join(extra)[:300])}.{guess}", parser)
@@ -92,6 +95,14 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
     args.arguments = arguments
     args.options = _options(args, relative_to)
     return args
+
+
+def parse_timeout(text: str | None) -> float | None:
+    """A duration, or a number of seconds."""
+    try:
+        return None if text is None else parse_duration(text + "s" * text.replace(".", "", 1).isdigit())
+    except UsageError as error:
+        raise UsageError(f"--timeout: {error}") from None
 
 
 def verbs_of(program: str) -> Mapping[str, argparse.ArgumentParser]:
@@ -186,12 +197,19 @@ def _build(program: str, in_notebook: bool) -> tuple[_Parser, dict[str, _Parser]
     cost.add_argument("--last", metavar="TIME", help="only this far back, such as 30d")
     cost.add_argument("--buy", metavar="USD", help="say when a GPU at this price would pay for itself")
     verb("logs", "show the session's log")
-    output = verb("output", "show the output of the running or last cell, Run All or detached run")
+    output = verb("output", "show the output of the running or last cell, Run All, `exec` or run")
     output.set_defaults(follow=False)
     output.add_argument("--all", action="store_true", help="the last output of every cell")
     if not in_notebook:
         output.add_argument("--follow", "-f", action="store_true", help="go on until they have ended")
-        verb("interrupt", "interrupt the running cell, and clear the queue behind it")
+        verb("interrupt", "interrupt the running cell, Run All, `exec` or run, or else the commands of `shell`")
+        wait = verb("wait", "wait for the end of the running or last cell or run, and fail if it did")
+        wait.add_argument("--timeout", metavar="TIME", help="stop waiting after this long, and leave it running")
+        execute = verb("exec", "run code in the session's kernel, in its turn, and wake it if need be", asks=True)
+        execute.add_argument("file", nargs="?", metavar="FILE", help="a file of Python, or - for standard input")
+        execute.add_argument("-c", dest="code", metavar="CODE", help="the code itself")
+        execute.add_argument("--timeout", metavar="TIME", help="stop the code after this long, its wait included")
+        execute.add_argument("--displays", metavar="DIR", help="where displays are saved (default: the state folder)")
     verb("checkpoint", "save the variables now, and bring them and the files home")
     verb("checkpoints", "list the checkpoints, newest first")
     restore = verb("restore", "put the variables back as they were at a checkpoint")

@@ -11,18 +11,24 @@ from typing import Any
 import msgspec
 
 from ..model import hints
-from ..model.errors import GpuextError
+from ..model.errors import ErrorInfo, GpuextError, error_from
 from .grammar import HelpWanted
 
 
 class PartialFailure(GpuextError):
     """The failure of a verb that has a result too. The two are printed together."""
 
+    @classmethod
+    def of(cls, info: ErrorInfo) -> PartialFailure:
+        failure = cls(info.message, code=info.code, hint=info.hint)
+        failure.exit_status = error_from(info.kind, info.message).exit_status
+        return failure
+
 
 def result_json(data: object, failure: PartialFailure | None) -> str:
     document = msgspec.to_builtins(data)
     if failure and isinstance(document, dict):
-        document["error"] = _fields(failure)
+        document["error"] = _fields(failure) | (document.get("error") or {})
     return json.dumps(document, indent=2)
 
 

@@ -1,4 +1,4 @@
-"""The `gpuext` command. Its exit status is 0 for done, 1 for failed and 2 for wrong usage."""
+"""The `gpuext` command. Its exit status is 0 for done, 1 for failed, 2 for wrong usage and 124 for a time-out."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ..model.text import printable, some
 from ..system import interrupt_when_told_to_end, write_any_text
 from . import grammar
 from .json_output import reporting_errors
-from .shell import shell
 from .terminal import Terminal
 from .verbs import Report, Verbs
 
@@ -24,14 +23,26 @@ MAX_KEY_BYTES = 8192
 
 
 class TerminalVerbs(Verbs):
-    """The verbs that only a terminal has. `run` and `doctor` import much, so they do that late."""
+    """The verbs that only a terminal has. Each imports its own part late, so that the others start fast."""
 
     def run(self, args: Namespace) -> Report:
         from .run import run
 
         return run(self, args)
 
+    def exec(self, args: Namespace) -> Report:
+        from .execute import execute
+
+        return execute(self, args)
+
+    def wait(self, args: Namespace) -> Report:
+        from .wait import wait
+
+        return wait(self, args)
+
     def shell(self, args: Namespace) -> Report:
+        from .shell import shell
+
         return shell(self, args)
 
     def doctor(self, args: Namespace) -> Report:
@@ -81,13 +92,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     interrupt_when_told_to_end()  # so that `run` still releases its box
     words = sys.argv[1:] if argv is None else argv
     try:
+        return _perform(words, terminal)
+    except BrokenPipeError:  # as in `gpuext logs | head`
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 1
+
+
+def _perform(words: Sequence[str], terminal: Terminal) -> int:
+    try:
         with reporting_errors("gpuext", words, terminal.say):
             args = grammar.parse(words, in_notebook=False)
             TerminalVerbs(HubClient(), terminal).perform(args)
     except GpuextError as error:
         terminal.fail(printable(str(error)))
         return error.exit_status
-    except BrokenPipeError:  # as in `gpuext logs | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     return 0

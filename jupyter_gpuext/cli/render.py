@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from ..model.api import CheckpointInfo, GuardInfo, Holding, LogLine, SessionInfo, StoppedBox, Usage
+from ..model.api import CheckpointInfo, GpuHolder, GuardInfo, Holding, Job, LogLine, SessionInfo, StoppedBox, Usage
 from ..model.text import counted, printable, some, with_reasons
 from ..model.units import format_bytes, format_duration, format_price, parse_timestamp
 
@@ -24,6 +24,8 @@ def session_card(info: SessionInfo) -> str:
         rows.append(("box", info.box_id + (f" ({info.hardware})" if info.hardware else "")))
     if info.workers:
         rows.append(("other nodes", ", ".join(info.workers)))
+    if info.shared_with:
+        rows.append(("shared with", ", ".join(info.shared_with)))
     if offer := info.offer:
         rows.append(("rented from", ", ".join(filter(None, [offer.provider, offer.region, "spot" * offer.spot]))))
     rows += [("stopped", _stopped(box)) for box in info.stopped]
@@ -31,8 +33,12 @@ def session_card(info: SessionInfo) -> str:
         rows.append(("folder", info.folder))
     if info.remote_folder:
         rows.append(("on the box", info.remote_folder))
+    if info.running:
+        rows.append(("running", "; ".join(map(_job, info.running))))
     if info.usage:
         rows.append(("in use", _usage(info.usage)))
+    if info.usage and info.usage.gpu_holders:
+        rows.append(("GPU memory", _gpu_memory(info.usage.gpu_holders)))
     if info.forwards:
         rows.append(("ports", ", ".join(f"{one.port} at http://localhost:{one.local}" for one in info.forwards)))
     if info.box_id and info.ssh_host:
@@ -102,6 +108,21 @@ def _usage(usage: Usage) -> str:
     parts = [f"GPU {percents}% with {share(used, total)}"] * bool(usage.gpus)
     parts += [f"CPU {usage.cpu_percent:.0f}%", f"memory {share(usage.memory_used, usage.memory_total)}"]
     return ", ".join([*parts, f"disk {share(usage.disk_used, usage.disk_total)}"])
+
+
+def _job(job: Job) -> str:
+    where = {"shell": "from `shell`", "terminal": "in a terminal"}
+    return f"{job.name} ({where[job.kind]}, pid {job.pid})" if job.kind in where else f"{job.kind} {job.name}"
+
+
+def _gpu_memory(holders: Sequence[GpuHolder]) -> str:
+    strangers = {"other": "other processes", "unknown": "processes whose owner the box cannot tell"}
+    held: dict[str, list[float | None]] = {}
+    for one in sorted(holders, key=lambda one: (not one.session, -(one.bytes or 0))):
+        who = f"{one.name} of {one.session}" if one.session else strangers.get(one.owner, "")
+        held.setdefault(who, []).append(one.bytes)
+    sizes = {who: "?" if None in parts else format_bytes(sum(filter(None, parts))) for who, parts in held.items()}
+    return "; ".join(f"{size} by {who}" for who, size in sizes.items())
 
 
 def _guard(guard: GuardInfo) -> str:

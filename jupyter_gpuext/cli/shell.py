@@ -37,7 +37,7 @@ def shell(verbs: Verbs, args: Namespace) -> NoReturn:
     start = os.fsencode(path_below(info.folder) or ".").hex()
     options = ["-o", "LogLevel=ERROR", "-o", f"SetEnv={api.KEEP_AWAKE}=1 {api.START_IN}={start}"]
     line = [ssh, "-F", verbs.client.gateway().config, *options, terminal, "--", info.id, *command]
-    status = subprocess.call(line)
+    status = subprocess.call(line) if sys.stdout.isatty() else _call_through_pipe(line)
     if status == SSH_FAILED and not command and verbs.client.session(info.id).box_id != info.box_id:
         verbs.front.warn(f"The box of {info.name} was released, which ended this shell.")
         sys.exit(0)  # or an editor reports a failure each time that the session sleeps
@@ -45,3 +45,18 @@ def shell(verbs: Verbs, args: Namespace) -> NoReturn:
         verbs.act(args, "sync", api.Action(), info.id)
     verbs.front.progress("")
     sys.exit(status)
+
+
+def _call_through_pipe(line: list[str]) -> int:
+    """`ssh` tells only OpenSSH's own server that its output has closed, so after `| head` the command would run on."""
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as ssh:
+        assert ssh.stdout
+        try:
+            while data := os.read(ssh.stdout.fileno(), 1 << 16):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+        except BaseException:
+            ssh.terminate()
+            ssh.stdout.close()
+            raise
+    return ssh.returncode

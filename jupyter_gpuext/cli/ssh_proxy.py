@@ -30,10 +30,11 @@ def main(state: str, config_file: str) -> None:
             connection.shutdown(socket.SHUT_WR)
 
     threading.Thread(target=send, daemon=True).start()
-    with contextlib.suppress(OSError):
+    # Not through `sys.stdout`, which would complain at the exit if `ssh` has gone first.
+    with contextlib.suppress(OSError), open(1, "wb", closefd=False) as output:
         while data := connection.recv(1 << 18):
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+            output.write(data)
+            output.flush()
 
 
 if __name__ == "__main__":

@@ -6,18 +6,18 @@ import contextlib
 import os
 import re
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import settings
-from ..checkpoint.storage.manifest import is_id
 from ..client import HubClient
 from ..environment import laptop, logins
 from ..model import api, hints
 from ..model.errors import GpuextError, NotFound, UsageError
 from ..model.targets import parse_target
-from ..model.text import quoted, some
+from ..model.text import printable, quoted, some
 from ..model.units import parse_duration, parse_money, parse_number
 from ..model.via import ViaRequest
 from ..system import working_folder
@@ -95,6 +95,8 @@ class Verbs:
     sleep = wake = checkpoint = sync = _plain_action
 
     def restore(self, args: Namespace) -> Report:
+        from ..checkpoint.storage.manifest import is_id  # slow to load
+
         if args.session and not args.id:  # one word, which may be either
             names = [info.name for info in self.client.sessions()]
             if args.session not in names and (is_id(args.session) or len(names) == 1):
@@ -180,8 +182,8 @@ class Verbs:
         if not args.follow:
             runs = self.client.output(session, only_last=not args.all).runs
             return Report(runs, cell_output.render(runs))
-        say = self.front.say if not args.json else lambda text: None
-        runs = cell_output.follow(self.client, session, say, only_last=not args.all)
+        say = None if args.json else self.front.say
+        runs, _ = cell_output.follow(self.client, session, say, only_last=not args.all)
         return Report(runs, "" if runs else cell_output.render(runs))
 
     def interrupt(self, args: Namespace) -> Report:
@@ -199,8 +201,12 @@ class Verbs:
 
     def session(self, args: Namespace, *, or_ended: bool = False) -> str:
         """The name or id of the session that a verb is about."""
-        if args.session:
-            return str(args.session)
+        return str(args.session) if args.session else self._only_session(args, or_ended=or_ended).id
+
+    def session_info(self, args: Namespace) -> api.SessionInfo:
+        return self.client.session(args.session) if args.session else self._only_session(args, or_ended=False)
+
+    def _only_session(self, args: Namespace, *, or_ended: bool) -> api.SessionInfo:
         infos = self.client.sessions() or (self.client.sessions(everything=True)[:1] if or_ended else [])
         if not infos:
             raise self.no_session("There is no session.")
@@ -208,9 +214,9 @@ class Verbs:
         if len(infos) > 1:
             names = some((info.name for info in infos), 10)
             example = f"gpuext {args.verb} {'--name ' * (args.verb in ('trash', 'files'))}{infos[0].name}"
-            example += " PORT" * (args.verb == "forward")
+            example += {"forward": " PORT", "exec": " -c CODE"}.get(args.verb, "")
             raise UsageError(f"There are several sessions: {names}. Name one, as in `{example}`.")
-        return infos[0].id
+        return infos[0]
 
     def no_session(self, message: str) -> NotFound:
         return NotFound(message, hint=hints.run(f"Start one with `{self.program} attach`.", "Attach", "attach"))
@@ -243,14 +249,30 @@ class Verbs:
         return self._with_warnings(self.client.hand_over(request, self._on_event))
 
     def act(self, args: Namespace, verb: str, request: api.Action, session: str | None = None) -> api.Outcome:
-        request.yes = args.yes
-        request.environ = laptop.shared_environ()
-        request.provider_environ = laptop.provider_environ()
-        self.front.progress("Working")
+        self._begin(args, request)
         session = session or self.session(args)
         if verb in ("wake", "push", "drill"):  # these may need a new box
             request.secrets = laptop.secrets(self.client.session(session).secrets)
         return self._with_warnings(self.client.act(session, verb, request, self._on_event))
+
+    def send_exec(
+        self, args: Namespace, info: api.SessionInfo, request: api.ExecRequest, on_text: Callable[[api.Event], None]
+    ) -> api.Executed:
+        def on_event(event: api.Event) -> None:
+            (on_text if event.type in ("stdout", "stderr") else self._on_event)(event)
+
+        self._begin(args, request)
+        self.front.progress("")
+        request.secrets = laptop.secrets(info.secrets)
+        executed = self._with_warnings(self.client.act(info.id, "exec", request, on_event)).executed
+        assert executed
+        return executed
+
+    def _begin(self, args: Namespace, request: api.Action) -> None:
+        request.yes = args.yes
+        request.environ = laptop.shared_environ()
+        request.provider_environ = laptop.provider_environ()
+        self.front.progress("Working")
 
     def _reconcile(self) -> None:
         self.front.progress("Asking the providers")
@@ -281,7 +303,7 @@ class Verbs:
         if event.type == "progress" and event.text:
             self.front.progress(event.text)
         elif event.type in ("notice", "warning") and event.text:
-            self.front.warn(event.text)
+            self.front.warn(printable(event.text))
         elif event.type == "prompt" and event.prompt and not self._leaves_questions:
             answer = self.front.ask(event.prompt)
             with contextlib.suppress(NotFound):  # another front end was quicker

@@ -17,6 +17,8 @@ API_ROOT = "/gpuext/api"
 KEEP_AWAKE = "GPUEXT_KEEP_AWAKE"
 #: An SSH client's variable with the subfolder of the project to start in, as UTF-8 in hex.
 START_IN = "GPUEXT_START_IN"
+#: Begins the id of a run that comes from `exec`, and not from the notebook.
+EXEC = "exec-"
 LONGEST_NOTICE_S = 600
 MAX_REQUEST_BYTES = 16 << 20
 #: A request's header with the client's working folder, percent-encoded. A project that has moved may be there.
@@ -196,6 +198,15 @@ class RunRequest(Action):
 
 
 @dataclass
+class ExecRequest(Action):
+    """The arguments of `exec`."""
+
+    code: str = field(default="", repr=False)
+    #: The wait for its turn and for a box counts too.
+    timeout_seconds: float | None = None
+
+
+@dataclass
 class ForwardRequest(Action):
     """The arguments of `forward`."""
 
@@ -320,6 +331,32 @@ class GpuUsage:
 
 
 @dataclass
+class GpuHolder:
+    """A process that holds memory of the box's GPUs."""
+
+    #: As `nvidia-smi` gives it, which in a container may be the id outside.
+    pid: int
+    bytes: float | None
+    #: `own` is this session's. `unknown` is an id that no process on the box has, so it may be anyone's.
+    owner: Literal["own", "other", "unknown"]
+    #: Of a process of ours: `kernel`, or its program and script.
+    name: str | None = None
+    #: The session whose process it is, where that is known.
+    session: str | None = None
+
+
+@dataclass
+class Job:
+    """Something of the user's that runs on a box. `interrupt` reaches all but what was started in a `terminal`."""
+
+    kind: Literal["cell", "exec", "script", "shell", "terminal"]
+    #: The first line of code, or a program and its script without their arguments, which may hold a secret.
+    name: str
+    #: On the box, for a job outside the kernel.
+    pid: int | None = None
+
+
+@dataclass
 class Usage:
     """The load on a box."""
 
@@ -329,6 +366,9 @@ class Usage:
     memory_total: float
     disk_used: float
     disk_total: float
+    gpu_holders: list[GpuHolder] = field(default_factory=list)
+    #: What was started from `shell`.
+    jobs: list[Job] = field(default_factory=list)
 
 
 @dataclass
@@ -429,6 +469,7 @@ class SessionInfo:
     not_run: list[str] = field(default_factory=list)
     #: The other sessions that share its box. The price is the whole box's, and the cost is this session's part.
     shared_with: list[str] = field(default_factory=list)
+    running: list[Job] = field(default_factory=list)
 
 
 CellState = Literal["waiting", "running", "ok", "error", "not_run"]
@@ -467,6 +508,17 @@ class SessionOutput:
     version: int
     #: Whether a cell or a detached run is under way.
     is_busy: bool = False
+    #: Whether `run` has the session, so that more cells may come.
+    is_run_going: bool = False
+
+
+@dataclass
+class Executed:
+    """What came of the code of `exec`."""
+
+    #: As a notebook file keeps them.
+    outputs: list[dict[str, Any]]
+    failure: ErrorInfo | None
 
 
 @dataclass
@@ -593,6 +645,7 @@ class Outcome:
     #: From `attach`, for an editor: the first line of `message`, and those of its lines that the user must not miss.
     summary: str = ""
     notes: list[str] = field(default_factory=list)
+    executed: Executed | None = None
 
 
 @dataclass
@@ -643,6 +696,9 @@ class Event:
         "answered",
         "checkpoint",
         "usage",
+        # What the code of `exec` prints. Only its caller gets these.
+        "stdout",
+        "stderr",
         "outcome",
         "error",
     ]

@@ -83,6 +83,14 @@ class Unreachable(GpuextError):
     http_status = 502
 
 
+class TimedOut(GpuextError):
+    """The time of `--timeout` has passed."""
+
+    code = "timed_out"
+    #: As `timeout` of coreutils has it.
+    exit_status = 124
+
+
 class AccessDenied(GpuextError):
     """An SSH key or a host key was refused, and trying again will not help."""
 

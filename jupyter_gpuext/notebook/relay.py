@@ -181,8 +181,12 @@ class Relay:
     def on_record(self, record: records.Record) -> None:
         if isinstance(record, records.Notice):
             self._warn(record.text)
-        else:
+        elif not jupyter.is_exec(record.id):
             self.ahead.in_its_turn(record.id, partial(self._show, record))
+        elif isinstance(record, records.Output) and record.type in (*jupyter.COMM_TYPES, "update_display_data"):
+            self._show(record)  # `exec` has changed a widget or a display, which may be the notebook's
+        elif isinstance(record, records.Done) and record.reply and record.reply.get("ename") == "KernelDied":
+            self._warn(str(record.reply["evalue"]))  # with the notebook's variables
 
     def _end(self, message: to_client.Ended) -> None:
         if exchange := self._exchanges.get(message.id):

@@ -6,6 +6,8 @@ import re
 import zlib
 from typing import Any
 
+from ..model.api import EXEC
+
 COMM_TYPES = ("comm_open", "comm_msg", "comm_close")
 #: What the box's kernel publishes when it has handled one of those.
 COMM_HANDLED = "gpuext_comm_handled"
@@ -44,6 +46,10 @@ def is_cell_magic_of_box(code: str) -> bool:
 def is_by_user(content: Json) -> bool:
     """Whether a person asked for this execution, as opposed to a variable viewer or another helper of the editor."""
     return not content.get("silent", False) and bool(content.get("store_history", True))
+
+
+def is_exec(request_id: str | None) -> bool:
+    return request_id is not None and request_id.startswith(EXEC)
 
 
 def stops_on_error(content: Json) -> bool:

@@ -55,6 +55,19 @@ class Resize(HubCall[None], tag="stream.resize"):
     size: tuple[int, int]
 
 
+class Interrupted(Message):
+    """The names of the commands."""
+
+    names: list[str]
+
+
+class Interrupt(HubCall[Interrupted], tag="stream.interrupt"):
+    """Interrupts the commands that count as jobs, and whatever they have left running."""
+
+    #: New for each interrupt, so that one which is sent again has no second effect.
+    token: str
+
+
 class Close(HubCall[None], tag="stream.close"):
     """Ends the stream, and hangs up on a command that still runs."""
 

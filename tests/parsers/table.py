@@ -127,6 +127,7 @@ def archive():
 
 def gpu_figures(output):
     json.dumps([vars(gpu) for gpu in usage.nvidia_gpus(output) + usage.amd_gpus(output)], allow_nan=False)
+    json.dumps(usage.nvidia_processes(output), allow_nan=False)
 
 
 ROWS = "instance_name,location,price,gpu_name,gpu_count,gpu_memory,spot\ng5.xlarge,us-east-1,1.006,A10G,1,24,False\n"

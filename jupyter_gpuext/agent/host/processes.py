@@ -16,13 +16,14 @@ from ...system import box_processes
 from . import traffic
 from .machine import is_of_ray
 
-#: Set for whatever is started from `shell`.
+#: Set for whatever is started from `shell`. `shell_jobs.py` gives it its value.
 FROM_SHELL = "GPUEXT_FROM_SHELL"
 #: A process that does more than one of these is at work: a share of a core, and bytes a second.
 CPU_SHARE = 0.1
 DISK_RATE = 32_000
 NETWORK_RATE = 8_000
 _KERNEL = "jupyter_gpuext.agent.kernel.main"
+_SCRIPT = "jupyter_gpuext.agent.script"
 _OURS = ("jupyter_gpuext.agent", "jupyter_gpuext.guard")
 _SHELL = re.compile(r"-?(ba|da|z|k|fi|tc|a)?sh")
 _INTERPRETER = re.compile(rf"python[\d.]*|{_SHELL.pattern}|Rscript|julia|node|perl|ruby")
@@ -94,8 +95,12 @@ def measure(box_id: str, kernel_threads: Collection[int]) -> Use:
 
 def running(box_id: str) -> list[Running]:
     """The user's processes, without the kernel."""
+    return described(of_user(box_id))
+
+
+def described(processes: list[psutil.Process]) -> list[Running]:
     found = []
-    for process in _users_and_ours(box_id)[0]:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if not words or "resource_tracker" in " ".join(words):
@@ -103,15 +108,37 @@ def running(box_id: str) -> list[Running]:
             program = os.path.basename(words[0].partition(" ")[0])
             script = _script_of(words)
             is_shell = bool(_SHELL.fullmatch(program)) and not script
-            if script == _KERNEL and process.ppid() == os.getpid():
+            if _is_kernel(process):
                 continue
             if is_shell and process.children():  # its children are listed instead
                 continue
-            name = "a child of the kernel" if script == _KERNEL else f"{program} {os.path.basename(script)}".strip()
             is_own_script = bool(script) and "-m" not in words[:4] and not _OF_LIBRARY.search(script)
             is_command = FROM_SHELL in process.environ() and (not is_shell or "-c" in words)
-            found.append(Running(process.pid, name[:60], is_own_script or is_command))
+            found.append(Running(process.pid, name_of(process), is_own_script or is_command))
     return found
+
+
+def of_user(box_id: str) -> list[psutil.Process]:
+    """With the kernel."""
+    return _users_and_ours(box_id)[0]
+
+
+def name_of(process: psutil.Process) -> str:
+    words = process.cmdline() or [process.name()]
+    if _script_of(words) == _KERNEL:
+        return "kernel" if _is_kernel(process) else "a child of the kernel"
+    if _script_of(words) == _SCRIPT and words[-1] != _SCRIPT:
+        return name_of_command([words[0], words[words.index(_SCRIPT) + 1]])
+    return name_of_command(words)
+
+
+def name_of_command(words: list[str]) -> str:
+    """Its program and its script."""
+    return f"{os.path.basename(words[0].partition(' ')[0])} {os.path.basename(_script_of(words))}".strip()[:60]
+
+
+def _is_kernel(process: psutil.Process) -> bool:
+    return _script_of(process.cmdline() or [""]) == _KERNEL and process.ppid() == os.getpid()
 
 
 def _script_of(words: list[str]) -> str:

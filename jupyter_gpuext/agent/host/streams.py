@@ -22,6 +22,7 @@ from ...model.secrets import StreamMask, guarded_values
 from ...protocol import streams
 from ...protocol.messages import HubCall, Route
 from ...protocol.packing import join
+from . import shell_jobs
 from .processes import FROM_SHELL
 
 READ_BYTES = 128 << 10
@@ -62,7 +63,7 @@ class _Stream:
     async def run(self, call: streams.Open, folder: Path) -> None:
         environ = dict(os.environ)
         if call.is_work or call.size:
-            environ[FROM_SHELL] = "1"
+            environ[FROM_SHELL] = shell_jobs.mark(call.command if call.is_work else None)
         if call.is_work:  # not for scp, rsync or an editor, whose bytes must arrive as they are
             self._secrets = guarded_values(environ)
         argv = _argv(call)
@@ -192,14 +193,17 @@ def _argv(call: streams.Open) -> list[str]:
 class Streams:
     """The open streams, by the id that the hub gave each."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, box_id: str) -> None:
         self._folder = folder
+        self._box_id = box_id
+        self._last_interrupt: tuple[str, Awaitable[list[str]]] | None = None
         self._open: dict[str, tuple[_Stream, Awaitable[None]]] = {}
         self.routes: list[Route[HubCall[Any]]] = [
             streams.Open.route(self._start),
             streams.Read.route(lambda call: self._find(call.id).read(call.after)),
             streams.Write.route(lambda call: self._find(call.id).write(call.number, bytes(call.body))),
             streams.Resize.route(self._resize),
+            streams.Interrupt.route(self._interrupt),
             streams.Close.route(self._close),
         ]
 
@@ -221,6 +225,12 @@ class Streams:
 
     async def _resize(self, call: streams.Resize) -> None:
         self._find(call.id).resize(call.size)
+
+    async def _interrupt(self, call: streams.Interrupt) -> streams.Interrupted:
+        if not self._last_interrupt or self._last_interrupt[0] != call.token:
+            work = asyncio.ensure_future(asyncio.to_thread(shell_jobs.interrupt, self._box_id))
+            self._last_interrupt = call.token, work
+        return streams.Interrupted(await asyncio.shield(self._last_interrupt[1]))
 
     async def _close(self, call: streams.Open | streams.Close) -> None:
         if call.id in self._open:

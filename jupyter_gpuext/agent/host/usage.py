@@ -11,17 +11,47 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ...model.api import GpuUsage, Usage
-from . import cgroup
+import psutil
+
+from ...model.api import GpuHolder, GpuUsage, Usage
+from . import cgroup, processes, shell_jobs
 
 _NVIDIA = ["nvidia-smi", "--query-gpu=utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits"]
+_NVIDIA_PROCESSES = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
 _AMD = ["amd-smi", "metric", "--usage", "--mem-usage", "--json"]
 
 
-def measure(folder: Path) -> Usage:
+def measure(folder: Path, box_id: str) -> Usage:
     memory_used, memory_total = cgroup.memory()
     disk = shutil.disk_usage(folder if folder.is_dir() else ".")
-    return Usage(gpus(), cgroup.cpu_percent(), memory_used, memory_total, disk.used, disk.used + disk.free)
+    usage = Usage(gpus(), cgroup.cpu_percent(), memory_used, memory_total, disk.used, disk.used + disk.free)
+    own = processes.of_user(box_id)
+    usage.jobs = shell_jobs.jobs(own)
+    if any(gpu.memory_used for gpu in usage.gpus):
+        usage.gpu_holders = _holders(nvidia_processes(_output(_NVIDIA_PROCESSES)), own)
+    return usage
+
+
+def nvidia_processes(text: str) -> dict[int, float | None]:
+    """The bytes that each holds, on all GPUs together. Some drivers give `[N/A]`."""
+    held: dict[int, float | None] = {}
+    for pid, mib in re.findall(r"^ *([0-9]{1,9}), *(?:([0-9]{1,12})\b)?", text, re.MULTILINE):
+        held[int(pid)] = (held.get(int(pid)) or 0) + int(mib) * 2**20 if mib else held.get(int(pid))
+    return held
+
+
+def _holders(held: dict[int, float | None], own: list[psutil.Process]) -> list[GpuHolder]:
+    names = {}
+    for process in own:
+        with contextlib.suppress(psutil.Error):
+            if process.pid in held:
+                names[process.pid] = processes.name_of(process)
+    return [
+        GpuHolder(pid, size, "own", names[pid])
+        if pid in names
+        else GpuHolder(pid, size, "other" if pid and psutil.pid_exists(pid) else "unknown")
+        for pid, size in held.items()
+    ]
 
 
 def gpus() -> list[GpuUsage]:

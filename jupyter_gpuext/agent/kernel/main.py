@@ -33,11 +33,12 @@ from ...protocol import kernel
 from ...protocol.checkpoints import Loaded
 from ...protocol.envelope import Envelope, encode_error, encode_reply
 from ...protocol.frames import read_frame
-from ...protocol.jupyter import COMM_HANDLED, COMM_TYPES, COUNT_KEY, HISTORY_KEY, setup_body
+from ...protocol.jupyter import COMM_HANDLED, COMM_TYPES, COUNT_KEY, HISTORY_KEY, is_exec, setup_body
 from ..layout import Layout
 from ..nodes.ray_import import RayImportHook
 from . import conda_magic, history
 from .loop_hosts import KernelHost
+from .off_the_record import off_the_record
 from .read_only import ReadOnlyIncludes
 from .reloader import Reloader
 from .stall import breaking_stalls
@@ -62,6 +63,7 @@ class BoxKernel(IPythonKernel):
         self.shell._tee = lambda channel: contextlib.nullcontext()
         self.shell.register_magic_function(_on_the_wrong_side, "cell", "local")
         conda_magic.install(self.shell)
+        self._notebooks_request: dict[str, Any] | None = None
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         self.start_folder.enter()
@@ -72,7 +74,13 @@ class BoxKernel(IPythonKernel):
         if body is not None:
             parent["content"]["code"] = body
         self.variables.setup.is_next = body is not None
-        await super().execute_request(stream, ident, parent)  # type: ignore[no-untyped-call]
+        is_of_exec = is_exec(parent["header"]["msg_id"])
+        with off_the_record(self.shell, parent["content"]["code"]) if is_of_exec else contextlib.nullcontext():
+            await super().execute_request(stream, ident, parent)  # type: ignore[no-untyped-call]
+        if not is_of_exec:
+            self._notebooks_request = parent
+        elif self._notebooks_request:  # what the notebook's threads print goes to its cell again
+            self.shell.set_parent(self._notebooks_request)
 
     def _reporting(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         """A comm message has no reply, and no idle status either if it is handled while a cell awaits."""

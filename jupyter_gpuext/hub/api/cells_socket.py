@@ -13,6 +13,7 @@ from ...model.api import Event
 from ...model.errors import GpuextError, NotFound
 from ...protocol import from_client, to_client
 from ...protocol.frames import MAX_BODY_BYTES
+from ...protocol.jupyter import is_exec
 from ...protocol.messages import encode
 from ..core import Hub
 from ..session.supervisor import Supervisor
@@ -137,5 +138,5 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
             self._send_now(to_client.Progress(text) if event.type == "progress" else to_client.Notice(text))
         elif event.prompt and not self._hub.events.has_own_caller(event):
             self._send_now(to_client.Ask(event.prompt) if event.type == "prompt" else to_client.Answered(event.prompt))
-        if event.type == "warning" and session.cell:
+        if event.type == "warning" and session.cell and not is_exec(session.cell):
             session.output.send_warnings()

@@ -117,12 +117,16 @@ class RouteHandler(HubHandler):
         self.finish(msgspec.json.encode(result) + b"\n", set_content_type=media)
 
     async def _run(self, route: Route, params: dict[str, str], caller: Caller) -> Any:
+        async def send(event: api.Event) -> None:
+            if caller.is_streaming:
+                await asyncio.wait([self.send_now(msgspec.json.encode(event) + b"\n")])
+
         current_caller.set(caller)
         try:
             body = _decode(self.request.body, route.takes)
             caller.consent(yes=getattr(body, "yes", False), may_interrupt=getattr(body, "interrupt", False))
             with self.hub.serving_request():
-                result = await route.run(Call(self.hub, params, body, self._hints()))
+                result = await route.run(Call(self.hub, params, body, self._hints(), send))
             if isinstance(result, api.Outcome):
                 result.warnings.extend(caller.warnings)
             return result

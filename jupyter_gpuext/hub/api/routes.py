@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,12 +24,17 @@ from ..commands.attach import attach
 from ..commands.clean import clean
 from ..commands.doctor import check_provider_live
 from ..commands.drill import drill
+from ..commands.execute import Send, execute
 from ..commands.lifecycle import detach, down, forward, run_detached, set_limits, sleep, wake
 from ..commands.status import list_sessions
 from ..core import Hub
 from ..offers.listing import list_offers
 from ..session.lifecycle import Intent, Lifecycle
 from ..state.laptop_settings import LaptopSettings
+
+
+async def _to_nobody(event: api.Event) -> None:
+    pass
 
 
 @dataclass
@@ -41,6 +47,8 @@ class Call:
     body: Any
     #: Where the client works.
     hints: Sequence[Path] = ()
+    #: To this client alone, if it takes a stream of events. It returns once the event is on its way.
+    send: Send = _to_nobody
 
     def lifecycle(self) -> Lifecycle:
         """Of the session that the path names."""
@@ -145,6 +153,30 @@ async def _login(call: Call) -> api.Outcome:
     return await login.login(hub.fleet.providers, call.params["provider"], call.body, call.access(), hub.report)
 
 
+@contextlib.asynccontextmanager
+async def _acting(call: Call, *, takes_unread: bool) -> AsyncIterator[None]:
+    """Around an action on a session, which gets what the client has brought for it."""
+    session = call.lifecycle().session
+    with session.report.to_caller(takes_unread=takes_unread):
+        session.use_environ(call.body.environ)
+        session.add_secrets(call.body.secrets)
+        session.checkpoints.buckets.use_keys(call.body.provider_environ)
+        session.fleet.environs.add(session.record.id, call.body.provider_environ)
+        call.hub.events.repeat_prompts(session.record.id)
+        await session.folder.follow(call.hints, searches=True)
+        try:
+            yield
+        finally:
+            session.folder.tell_caller()
+
+
+async def _exec(call: Call) -> api.Outcome:
+    supervisor = call.hub.sessions.open(call.lifecycle().session.record.id)
+    # The warnings that wait for the next cell are the notebook's, if there is one.
+    async with _acting(call, takes_unread=not supervisor.session.output.client):
+        return await execute(supervisor, call.body, call.send, call.hub.stopping.is_set)
+
+
 def _verb(
     name: str,
     summary: str,
@@ -156,19 +188,9 @@ def _verb(
 
     async def run(call: Call) -> api.Outcome:
         lifecycle = call.lifecycle()
-        session = lifecycle.session
-        with session.report.to_caller(takes_unread=lock is not None):
-            session.use_environ(call.body.environ)
-            session.add_secrets(call.body.secrets)
-            session.checkpoints.buckets.use_keys(call.body.provider_environ)
-            session.fleet.environs.add(session.record.id, call.body.provider_environ)
-            call.hub.events.repeat_prompts(session.record.id)
-            await session.folder.follow(call.hints, searches=True)
-            work = partial(command, lifecycle, call.body)
-            try:
-                return await (lifecycle.run(work, lock) if lock else work())
-            finally:
-                session.folder.tell_caller()
+        work = partial(command, lifecycle, call.body)
+        async with _acting(call, takes_unread=lock is not None):
+            return await (lifecycle.run(work, lock) if lock else work())
 
     cancellable = name in ("wake", "sleep", "detach", "checkpoint", "pull")
     return Route("POST", f"/sessions/{{session}}/{name}", summary, run, api.Outcome, takes, cancellable=cancellable)
@@ -212,7 +234,16 @@ ROUTES = [
         api.SeenRequest,
         api.SeenRequest,
     ),
-    _verb("interrupt", "Interrupt the running cell, and clear the queue", output.interrupt, None),
+    Route(
+        "POST",
+        "/sessions/{session}/exec",
+        "Run code in its kernel, in its turn, apart from the notebook",
+        _exec,
+        api.Outcome,
+        api.ExecRequest,
+        cancellable=True,
+    ),
+    _verb("interrupt", "Interrupt the running cell, or else the commands of `shell`", output.interrupt, None),
     _verb("set", "Change its limits", set_limits, None, api.SetRequest),
     _verb("sleep", "Checkpoint and release the box", sleep, Intent.SLEEP),
     _verb("wake", "Get a box and restore", wake, Intent.WAKE),

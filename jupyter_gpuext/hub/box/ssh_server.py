@@ -145,9 +145,13 @@ class _Channel:
         if is_activity:
             touch()
             await box.files.before_cell()
-        async with BoxStream.open(box.link, is_work=is_work, **what) as stream:
+        async with contextlib.AsyncExitStack() as stack:
+            if is_work:
+                stack.callback(box.jobs_changed.set)
+            stream = await stack.enter_async_context(BoxStream.open(box.link, is_work=is_work, **what))
             self._tasks.spawn(self._send(stream, touch))
             if is_work:
+                box.jobs_changed.set()
                 self._tasks.spawn(_keep_awake(touch))
             async for kind, data in stream.output():
                 self._channel.write(data, asyncssh.EXTENDED_DATA_STDERR if kind == STDERR else None)

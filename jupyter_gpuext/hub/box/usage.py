@@ -8,8 +8,10 @@ from collections import deque
 from decimal import Decimal
 
 from ...link.agent_link import AgentLink
+from ...link.tasks import within
 from ...model.api import Event, Usage
 from ...model.errors import GpuextError
+from ...model.text import printable
 from ...model.units import format_duration, format_price
 from ...protocol.calls import GetUsage
 from ..state.context import SessionContext
@@ -19,6 +21,7 @@ EVERY_S = 5
 COSTLY = Decimal("0.50")
 UNUSED_PERCENT = 10
 WINDOW_S = 600
+MAX_LISTED = 100
 
 
 class UsageMeter:
@@ -43,19 +46,32 @@ class UsageMeter:
             "`attach` with a cheaper GPU moves the session, and `sleep` stops the bill."
         )
 
-    async def run(self, link: AgentLink) -> None:
+    async def run(self, link: AgentLink, jobs_changed: asyncio.Event) -> None:
         while True:
             await link.until_up()
+            is_extra = jobs_changed.is_set()
+            jobs_changed.clear()
             with contextlib.suppress(GpuextError):
-                self.record(await link.call(GetUsage()))
-            await asyncio.sleep(EVERY_S)
+                self.record(await link.call(GetUsage()), counts=not is_extra)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await within(jobs_changed.wait(), EVERY_S)
 
-    def record(self, usage: Usage) -> None:
+    def record(self, usage: Usage, *, counts: bool = True) -> None:
+        """One that is out of turn does not count towards the hint, whose window is a number of them."""
+        del usage.jobs[MAX_LISTED:], usage.gpu_holders[MAX_LISTED:]
+        for job in usage.jobs:
+            job.name = self._shown(job.name)
+        for holder in usage.gpu_holders:
+            holder.name = holder.name and self._shown(holder.name)
+            holder.session = self._session.record.name if holder.owner == "own" else None
         self.usage = usage
         report = self._session.report
-        if percents := [gpu.percent for gpu in usage.gpus if gpu.percent is not None]:
+        if counts and (percents := [gpu.percent for gpu in usage.gpus if gpu.percent is not None]):
             self._percents.append(sum(percents) / len(percents))
         report.events.publish(Event("usage", self._session.record.id, usage=usage))
         if not self._has_hinted and (hint := self.hint):
             self._has_hinted = True
             report.warn(hint)
+
+    def _shown(self, name: str) -> str:
+        return printable(self._session.mask(name)[:60])

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from ...database import open_database
-from ...model.api import CellRun, CellState, SessionOutput
+from ...model.api import EXEC, CellRun, CellState, SessionOutput
 from ...model.cell_outputs import KINDS, CellOutputs
 from ...model.errors import Damaged, GpuextError
 from ...protocol import records
 from ...protocol.frames import Buffer
 from ...protocol.from_client import Request, WaitingCell
-from ...protocol.jupyter import CELL_ID_KEY, CONTENT, COUNT_KEY, SOURCE_KEY, Json, source_crc
+from ...protocol.jupyter import CELL_ID_KEY, CONTENT, COUNT_KEY, SOURCE_KEY, Json, is_exec, source_crc
 from ...protocol.messages import decode, encode
 
 #: One output over this is not kept. A cell's outputs are cut to it too, in their middle.
@@ -66,6 +66,8 @@ class CellLog:
         self._cursors: dict[str, int] = {}
         #: Gives the code of a detached run's cell. It raises for one that the run lacks.
         self.code_of_run: Callable[[int], str] = lambda index: ""
+        #: Is given each record too, and whether that is whole.
+        self.on_record: Callable[[records.Record, bool], None] = lambda record, is_whole: None
 
     def close(self) -> None:
         if self._database:
@@ -78,7 +80,9 @@ class CellLog:
         """One that follows no other cell shows that the user has moved on, so what is superseded goes."""
         with self._writing() as database:
             is_new = not self._read("SELECT 1 FROM cells WHERE id = ? AND state != ?", cell.id, _HELD)
-            if is_new and cell.after is None:
+            if is_exec(cell.id):  # which says nothing of the notebook's user
+                self._prune_execs(database)
+            elif is_new and cell.after is None:
                 self._prune(database)
             if is_new:
                 self._insert(
@@ -122,6 +126,15 @@ class CellLog:
         with self._writing() as database:
             database.execute("UPDATE cells SET request = NULL WHERE id = ? AND request IS NOT NULL", [cell])
 
+    def forget(self, cell: str) -> None:
+        with self._writing() as database:
+            database.execute("DELETE FROM cells WHERE id = ?", [cell])
+
+    def forget_unsent_execs(self) -> None:
+        """Their callers have gone with the last hub."""
+        with self._writing() as database:
+            database.execute(f"DELETE FROM cells WHERE id GLOB '{EXEC}*' AND {_UNFINISHED} AND box IS NULL")
+
     def note_not_run(self, cell: str) -> None:
         with self._writing() as database:
             self._change(database, "state = 'not_run'", f"id = ? AND {_UNFINISHED}", cell)
@@ -155,12 +168,15 @@ class CellLog:
             self._cursors = {journal: 0, **dict(self._read("SELECT id, seq FROM journals WHERE id = ?", journal))}
         return self._cursors[journal]
 
-    def take(self, journal: str, seq: int, data: Buffer, *, is_whole: bool = True) -> None:
+    def take(self, journal: str, seq: int, data: Buffer, *, is_whole: bool = True) -> records.Record | None:
         """A record of the box's, which may be anything. Of one that is too large, `data` is only the start."""
         self._cursors[journal] = seq
+        record = None
+        with contextlib.suppress(*_NOT_STORED):
+            record = records.read(data) if is_whole else records.head_of(data)
+            self.on_record(record, is_whole)
         with self._writing() as database:
             database.execute("INSERT OR REPLACE INTO journals VALUES (?, ?)", [journal, seq])
-            record = records.read(data) if is_whole else records.head_of(data)
             if isinstance(record, records.Output | records.Done) and (of_run := _OF_RUN.fullmatch(record.id)):
                 self._add_cell_of_run(database, record.id, int(of_run[1]))
             match record:
@@ -171,6 +187,7 @@ class CellLog:
                     state = "ok" if done.succeeded else "not_run" if reply["status"] == "aborted" else "error"
                     failure = json.dumps(reply) if done.failed else None
                     self._change(database, "state = ?, failure = ?", "id = ?", state, failure, cell)
+        return record
 
     def note_seen(self, shown: list[str], settled: list[str]) -> None:
         """A part of a cell has the id of the editor's request, a dash and more."""
@@ -183,10 +200,21 @@ class CellLog:
         return [cell for (cell,) in self._read("SELECT id FROM cells WHERE seen & ?", _SHOWN)]
 
     def read(
-        self, *, has_kernel: bool, since: int = 0, only_last: bool = False, only_unsettled: bool = False
+        self,
+        *,
+        has_kernel: bool,
+        since: int = 0,
+        only_last: bool = False,
+        only_unsettled: bool = False,
+        running: str | None = None,
     ) -> SessionOutput:
-        """`only_last` leaves out what came before the last cell or Run All, and `only_unsettled` settled output."""
-        starts = self._read("SELECT number FROM cells WHERE NOT follows ORDER BY 1 DESC LIMIT 1") if only_last else []
+        """`only_last` leaves out what came before the `running` or else the last cell, or before its Run All.
+
+        `only_unsettled` leaves out settled output.
+        """
+        is_earlier = "number <= coalesce((SELECT number FROM cells WHERE id = ?), number)"
+        start = f"SELECT number FROM cells WHERE NOT follows AND {is_earlier} ORDER BY 1 DESC LIMIT 1"
+        starts = self._read(start, running) if only_last else []
         columns = "number, id, cell_id, count, code, state, failure, follows, source, queued, seen"
         # The state of a held cell changes with the kernel, and so with no new version.
         query = f"SELECT {columns} FROM cells WHERE (version > ? OR state = '{_HELD}') AND number >= ? ORDER BY 1"
@@ -203,9 +231,20 @@ class CellLog:
             runs, [cell for (cell,) in self._read("SELECT id FROM cells ORDER BY number")], self._version
         )
 
+    def code_of(self, cell: str) -> str:
+        """Also of a detached run's cell that has shown nothing yet."""
+        with contextlib.suppress(*_NOT_STORED):
+            if of_run := _OF_RUN.fullmatch(cell):
+                return self._mask(self.code_of_run(int(of_run[1])))
+        return next((json.loads(code) for (code,) in self._read("SELECT code FROM cells WHERE id = ?", cell)), "")
+
     def outputs_of_run(self, index: int) -> list[Json] | None:
         rows = self._read("SELECT number FROM cells WHERE cell_id = ? AND state = 'ok'", f"run-{index}")
         return self._merged(rows[0][0]).finished() if rows else None
+
+    def forget_ended(self) -> None:
+        with self._writing() as database:
+            database.execute(f"DELETE FROM cells WHERE NOT {_UNFINISHED}")
 
     def forget_run(self) -> None:
         with self._writing() as database:
@@ -280,6 +319,16 @@ class CellLog:
             else:
                 kept += 1
                 kept_bytes += size
+
+    def _prune_execs(self, database: sqlite3.Connection) -> None:
+        kept_bytes = 0
+        rows = self._read(
+            f"SELECT number, size FROM cells WHERE id GLOB '{EXEC}*' AND NOT {_UNFINISHED} ORDER BY 1 DESC"
+        )
+        for kept, (number, size) in enumerate(rows):
+            if kept >= KEPT_WITHOUT_ID or kept_bytes > MAX_CELL_BYTES:
+                database.execute("DELETE FROM cells WHERE number = ?", [number])
+            kept_bytes += size
 
     def _insert(
         self, database: sqlite3.Connection, cell: str, cell_id: object, code: str, state: str, follows: bool

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ...link.tasks import Changes, Tasks
 from ...model.api import Backlog
-from ...protocol import notes
+from ...protocol import notes, records
 from ...protocol.calls import GetBacklog
+from ...protocol.jupyter import is_exec
 from ...protocol.messages import encode
 from ...protocol.to_client import Ended, Notice, Piece, ToClient
 from ..box.box import Box
 from ..box.lease import Lease
 from ..state.context import SessionContext
 from .cell_log import MAX_CELL_BYTES, CellLog
+from .execs import Execs
 from .missing_paths import MissingPaths
 from .unseen_output import UnseenOutput
 
@@ -24,6 +29,8 @@ CREDIT_BYTES = 1 << 20
 ACK_DELAY_S = 0.05
 #: How long a release waits for a connected client to show the last output.
 DRAIN_S = 5
+#: How long `run` may take to start its kernel on the laptop.
+RUN_START_S = 60
 
 
 class Client(Protocol):
@@ -57,9 +64,21 @@ class Output:
         self._divert: Callable[[Piece], None] | None = None
         self._record = bytearray()
         self.log = CellLog(session.dir / "cells.sqlite", session.mask)
+        self.execs = Execs()
+        self.log.on_record = self.execs.on_record
         self.unseen = UnseenOutput(session.dir / "output")
         self.missing_paths = MissingPaths(session)
         self.client: Client | None = None
+        self._run_is_due_until = 0.0
+
+    @property
+    def is_run_due(self) -> bool:
+        return time.monotonic() < self._run_is_due_until
+
+    def expect_run(self) -> None:
+        """`run` has attached, and its first cell is yet to come. An earlier run must not pass for this one."""
+        self._run_is_due_until = time.monotonic() + RUN_START_S
+        self.log.forget_ended()
 
     def use(self, lease: Lease | None) -> None:
         self._lease = lease
@@ -72,6 +91,7 @@ class Output:
             client.hang_up()
             return
         self.client = client
+        self._run_is_due_until = 0
         self._queue = asyncio.Queue()
         self._delivering.spawn(self._deliver(client))
         self.replay_unseen()
@@ -104,7 +124,11 @@ class Output:
         """Something of the hub's own, in its place among the box's output."""
         if isinstance(message, Ended) and message.reply:
             self.log.note_failure(message.id, message.reply) if message.failed else self.log.note_not_run(message.id)
-        if self.client:
+        if isinstance(message, Ended) and is_exec(message.id):
+            self.execs.on_end(message)
+            if message.reply and message.reply.get("ename") == "BoxLost":  # with the notebook's variables too
+                self.send(Notice(message.reply["evalue"]))
+        elif self.client:
             self._queue.put_nowait(message)
 
     def follow(self) -> None:
@@ -123,8 +147,18 @@ class Output:
         if note.token != self._token:
             return
         piece = Piece(self._journal, note.seq, note.offset, note.size, note.body)
-        self._log(piece)
+        logged = self.log.cursor(self._journal)
+        self.execs.files_changed = note.files_changed
+        record = self._log(piece)
+        is_of_exec = isinstance(record, records.Output | records.Done) and is_exec(record.id)
+        self.execs.files_changed = None
+        if is_of_exec:  # whose caller waits for the files, and gets the warnings
+            note = replace(note, files_changed=None)
         if not (self.client or self._divert):
+            # No notebook will show it, so the box need not keep it, unless that would drop what one has yet to show.
+            is_news = logged > self._acked.get(self._journal, 0) or (isinstance(record, records.Done) and record.failed)
+            if is_of_exec and not (is_news and self._session.record.relay):
+                self.ack(self._journal, note.seq)
             self._credit(note.token, len(note.body))
             return
         if note.offset + len(note.body) >= note.size:
@@ -152,9 +186,10 @@ class Output:
         last_seq = reply.last_seq
         shown = max(reply.acked, self._acked.get(journal, 0))
         self._acked[journal] = shown
-        if last_seq <= shown and not reply.cell:
+        cell = None if is_exec(reply.cell) else reply.cell
+        if last_seq <= shown and not cell:
             return None
-        return Backlog(journal, last_seq if last_seq > shown else 0, reply.cell)
+        return Backlog(journal, last_seq if last_seq > shown else 0, cell)
 
     async def drain(self, box: Box) -> None:
         """Before the box goes: see all its output shown, or else kept on the laptop."""
@@ -196,17 +231,20 @@ class Output:
         self._acked[journal] = passed
         self._forward_ack()
 
-    def _log(self, piece: Piece) -> None:
+    def _log(self, piece: Piece) -> records.Record | None:
+        """Returns the record that this piece completes, if it is new."""
         if piece.seq <= self.log.cursor(piece.journal):
-            return
+            return None
         is_whole = piece.size <= MAX_CELL_BYTES
         if not piece.offset:
             self._record = bytearray()
         if not piece.offset or (is_whole and piece.offset == len(self._record)):
             self._record += piece.body
-        if piece.offset + len(piece.body) >= piece.size:
-            self.log.take(piece.journal, piece.seq, self._record, is_whole=is_whole)
-            self._record = bytearray()
+        if piece.offset + len(piece.body) < piece.size:
+            return None
+        record = self.log.take(piece.journal, piece.seq, self._record, is_whole=is_whole)
+        self._record = bytearray()
+        return record
 
     async def _deliver(self, client: Client) -> None:
         while True:

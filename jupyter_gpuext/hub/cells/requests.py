@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...model.errors import GpuextError
 from ...protocol.from_client import Answer, Behind, Ending, Interrupt, Request
-from ...protocol.jupyter import COMM_TYPES, error_reply, stops_on_error
+from ...protocol.jupyter import COMM_TYPES, error_reply, is_exec, stops_on_error
 from ...protocol.notes import EndAfter
 from ...protocol.records import Done
 from ...protocol.to_client import Away, Ended
@@ -42,11 +42,18 @@ class Pending:
     succeeded: bool = False
     is_interrupted: bool = False
     has_lost_a_box: bool = False
+    #: Why it fails when its turn comes.
+    refusal: str | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def id(self) -> str:
         return self.message.id
+
+    @property
+    def is_exec(self) -> bool:
+        """It is no part of the notebook's queue: neither stops or interrupts the other."""
+        return is_exec(self.id)
 
 
 class Requests:
@@ -86,6 +93,10 @@ class Requests:
         return (request for request in self._requests.values() if request.task)
 
     @property
+    def has_notebooks_cells(self) -> bool:
+        return any(not cell.is_exec for cell in self.cells)
+
+    @property
     def ending(self) -> Ending | None:
         """The verb that ends the Run All."""
         return self._end_after[1] if self._end_after else None
@@ -122,7 +133,7 @@ class Requests:
 
     def add_cell(self, message: Request, run: Callable[[Pending], asyncio.Task[None]]) -> Pending:
         log = self._output.log
-        if message.after is None and not any(self.cells):
+        if message.after is None and not is_exec(message.id) and not self.has_notebooks_cells:
             self._last_cells = {}
             self._passed = set()
             self._end_after = None
@@ -196,7 +207,8 @@ class Requests:
             self._output.send(Ended(request.id, declined=True))
 
     def send_cell(self, cell: Pending) -> None:
-        self._last_cells[cell.id] = None
+        if not cell.is_exec:
+            self._last_cells[cell.id] = None
         self._send(cell)
         if self._end_after:
             self._tell_box(EndAfter(self._end_after[0]))
@@ -215,7 +227,8 @@ class Requests:
                 cell.is_interrupted |= cell.id in self._last_cells
                 if cell.task and cell.message.after and not cell.sent and not cell.is_ahead:
                     cell.task.cancel()
-        self._output.stop_waiting_for_files()
+        if not is_exec(request_id):
+            self._output.stop_waiting_for_files()
         earlier = self._last_interrupt
         self._last_interrupt = interrupt
         self._tell_box(interrupt)
@@ -242,7 +255,7 @@ class Requests:
         request.finished.set()
         if request.task:
             may_fail = request.sent and not request.is_interrupted and not stops_on_error(request.message.content)
-            if succeeded or may_fail:
+            if (succeeded or may_fail) and not request.is_exec:
                 self._passed.add(request_id)
             if request.sent and not succeeded:
                 self._failed.append(request_id)
@@ -289,7 +302,7 @@ class Requests:
                 request.is_ahead = False
                 request.finished.set()
         # Also one that has finished, as its end may have gone with the box. A client ignores a second end.
-        for cell in dict.fromkeys([*self._last_cells, running_cell]):
+        for cell in dict.fromkeys([*self._last_cells, running_cell, *self._output.execs.ids]):
             if cell and cell not in self._requests:
                 self._output.send(Ended.failure(cell, "BoxLost", text))
         self._output.log.give_up(error_reply("BoxLost", text), but=self._requests)
@@ -329,13 +342,24 @@ class Requests:
             raise GpuextError("An earlier cell had to run again on the new box, and failed there. Run it all again.")
 
     def refuse_next(self, text: str, *, even_if_none_waits: bool) -> None:
-        """The next cell counts on variables that are gone."""
-        if not self.cell_sent and (self.cell_waiting or even_if_none_waits):
-            self._session.report.take_back(text)
+        """What waits counts on variables that are gone. The failure of a notebook's cell stops only that notebook."""
+        running = self.cell_sent
+        waiting = [cell for cell in self.cells if not cell.sent and self.may_run(cell)]
+        for cell in waiting:
+            if not running or cell.is_exec or is_exec(running):
+                cell.refusal = f"This {'code' if cell.is_exec else 'cell'} did not run. {text}"
+        is_notebook_refused = any(cell.refusal and not cell.is_exec for cell in waiting)
+        if even_if_none_waits and not running and not is_notebook_refused:
             self._refusal = f"This cell did not run. {text}"
+        if self._refusal or is_notebook_refused:
+            self._session.report.take_back(text)
 
     def check_refusal(self) -> None:
-        if self._refusal:
+        """In the task of the cell whose turn it is."""
+        cell = next((one for one in self.cells if one.task is asyncio.current_task()), None)
+        if cell and cell.refusal:
+            raise GpuextError(cell.refusal, code="box_gone")
+        if self._refusal and not (cell and cell.is_exec):
             error = GpuextError(self._refusal)
             self._refusal = None
             raise error

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from ...model.api import Forward, GuardInfo, SessionInfo, StoppedBox
+from ...model.api import Forward, GuardInfo, SessionInfo, StoppedBox, Usage
 from ...model.states import BoxState, State
 from ...model.targets import parse_target
 from ...model.text import printable
@@ -21,15 +21,34 @@ from ..session.lifecycle import Lifecycle
 from ..state.context import SessionContext
 from ..state.records import BoxRecord, SessionRecord
 from .at_risk import at_risk, hear_from_boxes
+from .jobs import running_jobs
 
 
 async def list_sessions(hub: Hub, records: Sequence[SessionRecord]) -> list[SessionInfo]:
     supervisors = hub.sessions.supervisors
     await hear_from_boxes([supervisors[one.id].session for one in records if one.id in supervisors])
-    return [
+    infos = [
         session_info(supervisors[record.id].lifecycle) if record.id in supervisors else _ended_info(hub, record)
         for record in records
     ]
+    sessions = [one.session for one in supervisors.values()]
+    usages = {one.record.name: one.lease.meter.usage for one in sessions if one.lease and one.lease.meter.usage}
+    return [with_neighbours(info, usages) for info in infos]
+
+
+def with_neighbours(info: SessionInfo, usages: Mapping[str, Usage]) -> SessionInfo:
+    """Each agent knows only its own processes, so the others on its box name the rest."""
+    if not (info.usage and info.shared_with):
+        return info
+    seen = (holder for name in info.shared_with if name in usages for holder in usages[name].gpu_holders)
+    theirs = {holder.pid: holder for holder in seen if holder.owner == "own"}
+    holders = [
+        replace(one, name=theirs[one.pid].name, session=theirs[one.pid].session)
+        if one.owner == "other" and one.pid in theirs
+        else one
+        for one in info.usage.gpu_holders
+    ]
+    return replace(info, usage=replace(info.usage, gpu_holders=holders))
 
 
 def session_info(lifecycle: Lifecycle) -> SessionInfo:
@@ -53,6 +72,7 @@ def session_info(lifecycle: Lifecycle) -> SessionInfo:
         forwards=[Forward(*pair) for pair in sorted({**record.forwards, **session.ports.open}.items())],
         not_run=session.cells_not_run,
         run=session.detached_run.progress(lease),
+        running=running_jobs(session),
         unreleased=lifecycle.releases.unconfirmed,
         kept_disks=[one.id for one in stopped],
         stopped=[_stopped(one, session.ledger.clock.now()) for one in stopped],

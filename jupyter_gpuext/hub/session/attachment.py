@@ -89,6 +89,8 @@ class Attachment:
         if self._joining and (not_run := session.cells_not_run):
             session.report.warn(f"These cells were queued, and never ran: {some(not_run, 12)}.")
         backlog = await self._backlog(request.relay) if self._resuming and request.relay else []
+        if self._record.is_a_run and self._starts_clean:
+            session.output.expect_run()
         if request.relay:
             self._record.attach_relay(request.relay, request.kernel)
         session.save()

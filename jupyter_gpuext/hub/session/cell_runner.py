@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from ...link.tasks import NamedTasks
 from ...model.errors import BoxGone, GpuextError, Unreachable
 from ...protocol.from_client import Request
-from ...protocol.jupyter import error_reply
+from ...protocol.jupyter import error_reply, is_exec
 from ...protocol.notes import GoAhead
-from ...protocol.to_client import Ended
+from ...protocol.to_client import Ended, Progress
 from ..box.lease import Lease
 from ..cells.requests import WENT_AWAY, Pending
 from .lifecycle import Lifecycle
@@ -52,6 +52,7 @@ class CellRunner:
         lease = self._session.lease
         log = self._session.output.log
         kept = log.kept_requests()
+        log.forget_unsent_execs()
         if not lease:
             log.give_up(error_reply("BoxLost", WENT_AWAY), but=[])
         elif kept and self._requests.box_of(kept[0].id) == lease.box.id:
@@ -76,7 +77,7 @@ class CellRunner:
         requests = self._requests
         lease = self._session.lease
         sent_to = requests.box_of(message.id)
-        is_first = not any(requests.cells)
+        is_first = not requests.has_notebooks_cells
         before = requests.get(message.after or "")
         is_there = lease is not None and lease.box.id == sent_to
         if is_there and not is_first and message.after is None:  # the box has gone on to the cells that were kept
@@ -99,18 +100,31 @@ class CellRunner:
         return task
 
     async def _run(self, cell: Pending, *, is_lost: bool) -> None:
+        output = self._session.output
+        is_behind_exec = not cell.is_exec and not cell.message.after and is_exec(self._session.cell)
+        if is_behind_exec:
+            output.send(Progress("Waiting for code that `gpuext exec` runs"))
         async with self._one_cell:
+            if is_behind_exec:
+                output.send(Progress(""))
             if is_lost:
                 raise GpuextError(WENT_AWAY)
             while not cell.is_over:
                 if cell.sent or cell.is_ahead:
                     self._requests.note_turns()
                     await self._until_finished(cell)
+                elif self._is_kernel_taken(cell):
+                    await self._session.changes.until(lambda: not self._is_kernel_taken(cell))
                 elif self._requests.may_run(cell):
                     await self._take_turn(cell)
                 else:
                     self._session.output.send(Ended.not_run(cell.id))
                     return
+
+    def _is_kernel_taken(self, cell: Pending) -> bool:
+        """By what an earlier hub has sent, and this one has not queued."""
+        running = self._session.cell
+        return running not in (None, cell.id) and (cell.is_exec or is_exec(running))
 
     async def _send_ahead(self) -> None:
         """After a failure, each cell meets it again in its own turn."""
@@ -150,12 +164,15 @@ class CellRunner:
         async with self._lifecycle.admit_cell() as lease:
             if cell.is_over:  # the new box has read what the last one left on the volume
                 return
+            if self._is_kernel_taken(cell):  # which a new hub has only just heard
+                return
             replay = self._requests.next_replay()
             if not replay:
                 await self._save_before_loop(lease, cell.message)
                 self._requests.note_dispatch(cell, lease.box.id)
                 cell.message = replace(cell.message, after=None)  # this box may know nothing of the cell before it
-            self._session.output.send_warnings()
+            if not cell.is_exec:
+                self._session.output.send_warnings()
             lease.saver.cell_begins()
             self._requests.send_cell(replay or cell)
             self.send_ahead()
@@ -194,8 +211,11 @@ class CellRunner:
             if cell and cell.has_lost_a_box:
                 text = "Interrupted between two boxes. Run this cell again, before any other, to go on."
             session.output.send(Ended.failure(cell_id, "KeyboardInterrupt", text))
+            if cell and cell.is_exec and not cell.sent and not cell.has_lost_a_box:  # it leaves no trace
+                session.output.log.forget(cell_id)
         elif error := task.exception():
             if not isinstance(error, GpuextError):
                 error = GpuextError(f"The hub could not run the cell: {error}. See {session.home.hub_log}.")
-            session.output.send_warnings()
+            if not is_exec(cell_id):
+                session.output.send_warnings()
             session.output.send(Ended.failure(cell_id, "GpuextError", str(error), error.info))

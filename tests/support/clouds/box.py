@@ -55,9 +55,11 @@ class Box:
             file.write(public_key.strip() + "\n")
         self.sandbox.give_to_login(keys.parent, keys)
 
-    def report(self, *, utilization=0, memory_used=0):
-        """What nvidia-smi says of each GPU from now on, in percent and MiB."""
-        _replace(self.path(f"{RUN}/load"), f"utilization={int(utilization)} memory_used={int(memory_used)}\n")
+    def report(self, *, utilization=0, memory_used=0, held=()):
+        """What nvidia-smi says of each GPU from now on, in percent and MiB. `held` has pairs of a pid and its MiB."""
+        apps = " ".join(f"{int(pid)}:{int(mib)}" for pid, mib in held)
+        load = f"utilization={int(utilization)} memory_used={int(memory_used)} apps='{apps}'\n"
+        _replace(self.path(f"{RUN}/load"), load)
 
     def mount(self, volume, mount_point):
         """As a cloud does, before the power comes on."""

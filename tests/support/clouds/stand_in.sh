@@ -2,7 +2,7 @@
 # Plays each tool that needs hardware or a service, according to the name that it is called by.
 here=/run/box kept=/var/lib/cloud tool=${0##*/}
 . "$here/facts"
-utilization=0 memory_used=0
+utilization=0 memory_used=0 apps=
 [ ! -e "$here/load" ] || . "$here/load"
 for last; do :; done
 
@@ -62,6 +62,7 @@ nvidia-smi)
     for word; do
         case $word in
             -L | --list-gpus) each_gpu list_row; exit ;;
+            --query-compute-apps=pid,used_memory) for app in $apps; do echo "${app%:*}, ${app#*:}"; done; exit ;;
             --query-gpu=*) fields=$(echo "${word#*=}" | tr , ' ') ;;
             --format=*)
                 case $word in *nounits*) units= ;; esac
