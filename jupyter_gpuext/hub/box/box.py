@@ -68,6 +68,8 @@ class Box:
         self.state = notes.State()
         self.link_changed_at = time.monotonic()
         self.is_being_collected = False
+        #: Set when a command of `shell` begins or ends.
+        self.jobs_changed = asyncio.Event()
         #: Files that cells wrote, and that end with this machine.
         self.not_carried: list[str] = []
         routes = [

@@ -120,7 +120,7 @@ class Lease:
         """Start the background work, once the set-up is over."""
         if not self.group.is_in_use:
             self.group.keep_work_safe(self.saver.background_step)
-            self._tasks.spawn(self.meter.run(self.box.link))
+            self._tasks.spawn(self.meter.run(self.box.link, self.box.jobs_changed))
             self.away_copy.keep_allowed()
 
     def take_last_word(self, state: State, checkpoint: Manifest | None) -> None:
