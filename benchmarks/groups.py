@@ -9,6 +9,7 @@ GROUPS = {
     "offers": ["offers.providers", "offers.catalog"],
     "environment": ["environment.first_cell"],
     "sessions": ["sessions.sessions"],
+    "commands": ["commands.commands"],
     "front_ends": ["front_ends.page_weight", "front_ends.offer_lists", "front_ends.vscode"],
     "clusters": ["clusters.slurm_job", "clusters.pod"],
     "nodes": ["nodes.nodes"],
