@@ -10,6 +10,8 @@ GROUPS = {
     "environment": ["environment.first_cell"],
     "sessions": ["sessions.sessions"],
     "sharing": ["sharing.second_notebook"],
+    "commands": ["commands.commands"],
+    "sweeps": ["sweeps.sweeps"],
     "front_ends": ["front_ends.page_weight", "front_ends.offer_lists", "front_ends.vscode"],
     "clusters": ["clusters.slurm_job", "clusters.pod"],
     "nodes": ["nodes.nodes"],
