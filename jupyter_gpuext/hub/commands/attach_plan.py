@@ -156,6 +156,13 @@ def _with_projects_key(sessions: Sessions, request: AttachRequest) -> AttachRequ
 def _record_of(sessions: Sessions, request: AttachRequest) -> SessionRecord | None:
     own = sessions.of_notebook(request.key, request.kernel)
     named = sessions.by_name(request.name) if request.name else None
+    if request.key.startswith("run:"):  # it ends its session, which so must be nobody else's
+        if named and named is not own and named.state is not State.ENDED:
+            raise Refused(
+                f"The session {named.name} is in use, and `run` would end it. "
+                f"Choose another --name, or share its box with --with {named.name}."
+            )
+        return named if named and request.resume and (own is None or own.state is State.ENDED) else own
     if named is None or named is own:
         # From a terminal, a new name means a second session on the folder.
         return None if request.name and request.relay is None and named is None else own
@@ -190,6 +197,8 @@ async def _by_folder(hub: Hub, request: AttachRequest) -> Lifecycle | None:
     found: list[Lifecycle] = []
     for record in hub.sessions.records:
         is_ended = record.state is State.ENDED
+        if not is_ended and request.key.startswith("run:"):
+            continue
         if request.notebook and moved(record.notebook or "", Path(record.setup.folder), folder) != request.notebook:
             continue
         if is_ended and (found or not request.resume):
