@@ -18,6 +18,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from jupyter_gpuext.environment.uv import download_uv
+from tests.cli.test_sweep_input import write_with_parameters
 from tests.support.host import Host
 from tests.support.kernel import OLD_PYTHON, ROOT
 from tests.support.waiting import gate, mark, until
@@ -137,7 +138,7 @@ def test_a_failing_cell_stops_the_run_and_loses_nothing(laptop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3)", 1)])
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3)", 3)])
 def test_a_script_starts_and_ends_as_under_python(laptop, ending, status):
     (laptop.folder / "data.txt").write_text("above")
     (laptop.folder / "src").mkdir()
@@ -186,3 +187,40 @@ def test_two_runs_of_one_file_at_once(laptop, tmp_path):
     until(lambda: (tmp_path / "in").exists() and (tmp_path / "in").read_text() == "xx")
     (tmp_path / "go").touch()
     assert [("Finished" in run.communicate()[0], run.returncode) for run in runs] == [(True, 0)] * 2
+
+
+def test_a_run_leaves_other_sessions_alone_and_a_notebook_gets_its_parameters(laptop):
+    write_with_parameters(laptop.folder / "n.ipynb", "rate = 1\nlabel = 'a'", "print(repr(rate), label)")
+    kernel = laptop.attached("local --name work", notebook="n.ipynb")
+    kernel.run("x = 1")
+    line = ["run", "n.ipynb", "--gpu", "local"]
+    for flags in (["--name", "work", "--detach"], ["--name", "work", "--resume"], ["--resume"]):
+        assert "--with work" in laptop.refused(*line, *flags)
+    assert "\n0.5 a\n" in laptop.cli(*line, "--folder", ".", "-p", "rate=5e-1").stdout
+    assert nbformat.read(laptop.folder / "n.out.ipynb", 4).cells[2].metadata.tags == ["injected-parameters"]
+    assert kernel.value("x") == 1 and laptop.session().name == "work"
+
+
+def test_a_script_gets_parameters_passes_on_its_status_and_shares_no_log(laptop, signals):
+    code = f"import sys\nprint(sys.argv[1:])\n{gate(signals / 'go')}sys.exit(7)"
+    (laptop.folder / "job.py").write_text(code)
+    line = ["run", "job.py", "--gpu", "local"]
+    logs = [laptop.json(*line, "--detach", "--name", name, "-p", f"who={name} 1")["output"] for name in "ab"]
+    assert "Another run is going to write" in laptop.refused(*line, "-o", logs[0])
+    (signals / "go").touch()
+    assert "['x', '--rate', '1']" in laptop.cli(*line, "-p", "rate=1", "--", "x", status=7).stdout
+    until(lambda: not laptop.client.sessions())
+    assert {Path(log).name: Path(log).read_text() for log in logs} == {
+        "job.out.txt": "['--who', 'a 1']\n",
+        "job.2.out.txt": "['--who', 'b 1']\n",
+    }
+
+
+@pytest.mark.parametrize("streams", ["", "2>&1"])
+@pytest.mark.slow_with("2>&1")
+def test_a_closed_pipe_ends_the_run_quietly_and_releases_its_box(laptop, streams):
+    (laptop.folder / "job.py").write_text("import time\nwhile True: print('more'); time.sleep(0.05)")
+    line = f"gpuext run job.py --gpu local {streams} | head -1"
+    done = subprocess.run(["sh", "-c", line], cwd=laptop.folder, env=laptop.env, capture_output=True, timeout=200)
+    assert b"Traceback" not in done.stderr and b"Exception" not in done.stderr, done.stderr
+    assert laptop.json("status") == [] and not laptop.boxes()

@@ -1,1 +1,1 @@
-"""Notebooks that the agent runs by itself, for `gpuext run --detach`."""
+"""Notebooks that the agent runs by itself, for `gpuext run --detach`, and the runs of a sweep."""

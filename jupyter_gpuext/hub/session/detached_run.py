@@ -14,6 +14,7 @@ import msgspec
 from ...checkpoint.storage.manifest import Manifest
 from ...link.tasks import Tasks
 from ...model.errors import GpuextError, UsageError
+from ...model.sweeps import CODE_KEY
 from ...model.text import last_lines
 from ...protocol.calls import ForgetRun, GetRunOutputs, StartRun
 from ...system import write_atomically
@@ -144,7 +145,7 @@ class DetachedRun:
         notebook = self._notebook()
         cells = _code_cells(notebook)
         for index, cell in enumerate(cells):
-            cell["metadata"].pop("gpuext_code", None)
+            cell["metadata"].pop(CODE_KEY, None)
             # A box that was lost may have left it in the store.
             if cell["execution_count"] is None and (outputs := self.logged_outputs(index)) is not None:
                 cell.update(outputs=outputs, execution_count=index + 1)
@@ -183,7 +184,7 @@ def read_run(text: str, output: str) -> Any:
 
 
 def _codes(notebook: Any) -> list[str]:
-    return [cell["metadata"].get("gpuext_code", cell["source"]) for cell in _code_cells(notebook)]
+    return [cell["metadata"].get(CODE_KEY, cell["source"]) for cell in _code_cells(notebook)]
 
 
 def _code_cells(notebook: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,138 @@
+"""A box's share of a sweep, as the one cell of a detached run.
+
+A run's result is a file in the synced folder. A box that replaces a lost one gets those, and so knows what is left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+from collections import deque
+
+import msgspec
+
+from ...model.errors import GpuextError
+from ...model.sweeps import RESULT_SUFFIX, Result, Share, output_name, run_name
+from ...resumable import host
+from ...system import write_atomically
+from ..host.usage import gpus
+from ..layout import Layout
+from .sweep_run import LOOK_S, SweepRun
+
+#: A machine that shuts down sends SIGTERM to all. The agent has this long to say that it got it too.
+NOTICE_S = 2
+_LONGEST_LINE = 10_000
+
+
+def work_through(share: str) -> None:
+    """`share` is a `Share` as JSON."""
+    _Worker(msgspec.json.decode(share, type=Share), Layout()).work()
+
+
+class _Worker:
+    """Keeps one run going on each GPU. Only the cell's own thread prints, and writes results."""
+
+    def __init__(self, share: Share, layout: Layout) -> None:
+        self._share = share
+        self._layout = layout
+        self._folder = layout.folder / share.folder
+        self._waiting = deque(one for one in share.runs if not self._has_result(one))
+        self._done = len(share.runs) - len(self._waiting)
+        self._devices = _devices()
+        self._price_per_run_hour = share.price_per_hour / max(min(len(self._devices), len(share.runs)), 1)
+        self._running: dict[SweepRun, str | None] = {}
+        self._news = queue.SimpleQueue[SweepRun | str]()
+
+    def work(self) -> None:
+        cell = host.explicit()
+        try:
+            while self._waiting or self._running:
+                while self._waiting and self._devices and not self._layout.notice.exists():
+                    self._start(self._waiting.popleft(), self._devices.pop(0))
+                done = self._done
+                self._take_news()
+                order = cell.order(time.monotonic()) if cell else None
+                if cell and (order or self._done > done):
+                    self._mark_progress(cell, order)
+        finally:
+            for run in self._running:
+                run.kill()
+
+    def _start(self, parameters: dict[str, str], device: str | None) -> None:
+        label = f"[{run_name(parameters)}] "
+        rest = ""
+
+        def on_text(text: str) -> None:
+            nonlocal rest
+            *lines, rest = (rest + text).split("\n")
+            rest = rest[-_LONGEST_LINE:]
+            if lines:
+                self._news.put("".join(label + line.rstrip("\r").rpartition("\r")[2] + "\n" for line in lines))
+
+        def carry_out() -> None:
+            run.carry_out()
+            if run.was_terminated and not self._layout.notice.exists():
+                time.sleep(NOTICE_S)
+            on_text("\n" * bool(rest))
+            self._news.put(run)
+
+        run = SweepRun(self._share, parameters, {"CUDA_VISIBLE_DEVICES": device} if device else {}, on_text)
+        self._running[run] = device
+        threading.Thread(target=carry_out, daemon=True).start()
+
+    def _take_news(self) -> None:
+        try:
+            news = self._news.get(timeout=LOOK_S)
+        except queue.Empty:
+            return
+        if isinstance(news, str):
+            sys.stdout.write(news)
+            return
+        self._devices.append(self._running.pop(news))
+        if news.error and self._layout.notice.exists():  # the box's end is no fault of the run's
+            self._waiting.appendleft(news.parameters)
+            return
+        self._write(news)
+        self._done += 1
+        print(f"[{run_name(news.parameters)}] {news.error or 'It has finished'}.", flush=True)
+
+    def _write(self, run: SweepRun) -> None:
+        share = self._share
+        cost = round(run.seconds / 3600 * self._price_per_run_hour, 6)
+        seconds = round(run.seconds, 2)
+        result = Result(run.parameters, share.code, share.id, run.error, run.value, seconds, cost, self._layout.box_id)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._folder / output_name(run.parameters, of_script=not share.notebook), run.output)
+            document = msgspec.json.format(msgspec.json.encode(result))
+            write_atomically(self._folder / (run_name(run.parameters) + RESULT_SUFFIX), document + b"\n")
+        except OSError as error:
+            raise GpuextError(f"Cannot write a result on the box: {error.strerror}. Try a larger --disk.") from None
+
+    def _mark_progress(self, cell: host.Run, order: host.Order | None) -> None:
+        """As a loop does. The hub gives up on a run that keeps losing boxes without that."""
+        place = f"{self._done} of {len(self._share.runs)} runs"
+        try:
+            cell.host.save({}, place, order)
+        except GpuextError as error:
+            cell.could_not_save(error)
+        else:
+            cell.after_save(order, place)
+
+    def _has_result(self, parameters: dict[str, str]) -> bool:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            data = (self._folder / (run_name(parameters) + RESULT_SUFFIX)).read_bytes()
+            has_output = (self._folder / output_name(parameters, of_script=not self._share.notebook)).exists()
+            return has_output and msgspec.json.decode(data, type=Result).share == self._share.id
+        return False
+
+
+def _devices() -> list[str | None]:
+    """What each of the runs at a time has for CUDA_VISIBLE_DEVICES. None leaves that as it is."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible is not None else [str(number) for number in range(len(gpus()))]
+    return [name.strip() for name in names] if len(names) > 1 else [None]
