@@ -105,7 +105,7 @@ def test_a_sweep_survives_a_preemption_and_a_killed_hub_with_each_result_once(re
     assert sorted(boxes) == [2, 3]
 
     cloud.preempt(next(one for one in cloud.live() if one.label.endswith(boxes[3])))
-    until(lambda: starts(signals)[3] == 2)
+    until(lambda: starts(signals)[3] == 2 and {info.state for info in renter.client.sessions()} == {"busy"})
     renter.kill_hub()
     let_go(signals, 3, 4, 5)
     printed, errors = sweep.communicate(timeout=200)

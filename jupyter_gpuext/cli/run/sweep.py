@@ -7,7 +7,6 @@ import itertools
 import os
 import re
 import threading
-import time
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -25,8 +24,9 @@ from ..json_output import PartialFailure
 from ..verbs import Report, Verbs, absolute
 from .claims import Claim, Claims
 from .code_digest import code_digest
+from .shared_front import SharedFront
 from .source import Source
-from .sweep_box import LOOK_S, SharedFront, SweepBox, is_paused
+from .sweep_box import LOOK_S, SweepBox, is_paused
 from .sweep_money import Quote, agree, limits_for, quote, total, worst_case_line
 from .sweep_table import Row, row_json, rows_text, tally
 
@@ -72,7 +72,6 @@ class _Sweep:
     ) -> None:
         self._front = SharedFront(verbs.front)
         self._verbs = Verbs(verbs.client, self._front)
-        self._terminal = verbs.front
         self._args = args
         self._source = source
         self._settings = settings
@@ -107,6 +106,9 @@ class _Sweep:
         except KeyboardInterrupt:
             is_interrupted = True
             self._end_all()
+        except BaseException:
+            self._end_all()
+            raise
         return self._conclude(is_interrupted=is_interrupted)
 
     def _deal(self, most_boxes: int) -> list[tuple[Claim, list[Row]]]:
@@ -176,7 +178,7 @@ class _Sweep:
 
     def _wait_for_threads(self) -> None:
         while any(thread.is_alive() for thread in self._threads.values()):
-            time.sleep(0.02)  # an interrupted `join` may take a thread that lives for one that has ended
+            self._front.wait(0.02)
 
     def _start_all(self) -> None:
         for box in self._boxes:
@@ -207,7 +209,7 @@ class _Sweep:
             self._tell_of_results()
             if len(over) == len(self._boxes) and not others_go_on:
                 return
-            time.sleep(LOOK_S)
+            self._front.wait(LOOK_S)
 
     def _tell_of_results(self) -> None:
         for row in (row for row in self._rows if row.outcome == "pending"):
@@ -218,7 +220,7 @@ class _Sweep:
         self._front.is_quiet = any(box.attached for box in self._boxes)
         if self._front.is_quiet or not self._boxes:
             done = sum(row.result is not None for row in self._rows)
-            self._terminal.progress(f"Sweeping: {done} of {counted(len(self._rows), 'run')} done")
+            self._front.progress(f"Sweeping: {done} of {counted(len(self._rows), 'run')} done")
 
     def _others_go_on(self) -> bool:
         return any(self._goes_on(claim) for claim in self._others)
@@ -238,7 +240,7 @@ class _Sweep:
         return is_about_to_begin or (bool(info.run) and not is_paused(info))
 
     def _end_all(self) -> None:
-        self._front.is_quiet = False
+        self._front.is_quiet = True
         self._front.progress("Releasing the boxes")
         for box in self._boxes:
             box.call_off()

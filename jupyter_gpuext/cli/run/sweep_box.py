@@ -17,45 +17,12 @@ from ...model.errors import GpuextError, NotFound, Unreachable
 from ...model.states import AT_REST, State
 from ...model.sweeps import Share
 from ...model.text import counted
-from ..front import Front
 from ..verbs import Verbs
 from .claims import Claim, Claims
 from .single import start_detached
 from .source import one_cell
 
 LOOK_S = 0.3
-
-
-class SharedFront:
-    """One front for the threads of all boxes. A question that several have is asked once."""
-
-    def __init__(self, front: Front) -> None:
-        self._front = front
-        self._lock = threading.Lock()
-        self._answers: dict[str, str | None] = {}
-        self._warned: set[str] = set()
-        self.is_quiet = False
-
-    def say(self, text: str) -> None:
-        with self._lock:
-            self._front.say(text)
-
-    def warn(self, text: str) -> None:
-        with self._lock:
-            if text not in self._warned:
-                self._warned.add(text)
-                self._front.warn(text)
-
-    def progress(self, text: str) -> None:
-        with self._lock:
-            if not self.is_quiet:
-                self._front.progress(text)
-
-    def ask(self, prompt: api.Prompt) -> str | None:
-        with self._lock:
-            if prompt.text not in self._answers:
-                self._answers[prompt.text] = self._front.ask(prompt)
-            return self._answers[prompt.text]
 
 
 class _BoxVerbs(Verbs):
