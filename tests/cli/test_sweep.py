@@ -1,15 +1,21 @@
 """`run --sweep`, on boxes that share no file with the laptop."""
 
+import contextlib
 import json
+import os
+import re
 import signal
+import subprocess
 import sys
 
 import nbformat
+import psutil
 import pytest
 
 from jupyter_gpuext.model.api import DrillRequest
 from tests.cli.test_sweep_input import write_with_parameters
 from tests.support.clouds import Stock
+from tests.support.laptop import BIN
 from tests.support.waiting import until
 
 SPOT = ["--gpu", "A100", "--spot", "--provider", "shadeform"]
@@ -198,3 +204,53 @@ def test_a_sweep_goes_on_by_its_host_with_the_laptop_off(renter, cloud, host, si
     until(lambda: renter.json("status") == [])
     assert columns(renter.json(*line), "skipped", "value") == [(True, 1), (True, 4), (True, 9)]
     assert starts(signals) == {1: 1, 2: 2, 3: 2} and len(cloud.instances) == 4
+
+
+@pytest.mark.slow
+def test_a_run_that_a_shutdown_ends_has_not_failed(renter, cloud, signals):
+    cloud.stock(Stock("A100-40GB", "0.25", spot=True))
+    gated_script(renter, signals)
+    sweep = renter.spawn("run", "job.py", *SPOT, "--sweep", "n=1,2", "--yes", "--json")
+    until(lambda: 1 in starts(signals))
+    (first,) = cloud.live()
+    for process in first.box.processes(""):
+        with contextlib.suppress(psutil.Error):
+            if re.search(r"agent serve|agent.kernel.main|job\.py", " ".join(process.cmdline())):
+                process.terminate()
+    until(lambda: starts(signals)[1] == 2 and len(cloud.instances) == 2)
+    let_go(signals, 1, 2)
+    assert columns(json.loads(sweep.communicate(timeout=200)[0]), "outcome") == [("ok",)] * 2
+    assert cloud.leftovers() == []
+
+
+@pytest.mark.slow
+def test_a_box_that_cannot_be_had_is_tried_again_when_another_is_done(renter, cloud, signals):
+    cloud.stock(stock := Stock("A100-40GB", "0.25", spot=True))
+    rent = cloud.rent
+
+    def rent_the_last(*args, **options):
+        stock.gone = True
+        return rent(*args, **options)
+
+    cloud.rent = rent_the_last
+    gated_script(renter, signals)
+    sweep = renter.spawn("run", "job.py", *SPOT, "--sweep", "n=1,2", "--boxes", 2, "--yes", "--json")
+    assert any("got no box" in line for line in sweep.stderr)
+    stock.gone = False
+    let_go(signals, 1, 2)
+    assert columns(json.loads(sweep.communicate(timeout=200)[0]), "outcome") == [("ok",)] * 2
+    assert len(cloud.instances) == 2 and cloud.leftovers() == []
+
+
+@pytest.mark.slow
+def test_a_question_that_each_box_has_is_asked_once(renter, cloud, signals):
+    cloud.stock(Stock("A100-40GB", "0.25", spot=True))
+    gated_script(renter, signals)
+    let_go(signals, 1, 2)
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"y\n" * 9)
+    line = [BIN / "gpuext", "run", "job.py", *SPOT, "--sweep", "n=1,2", "--boxes", "2"]
+    with open(keyboard), open(terminal) as typed:
+        done = subprocess.run(line, stdin=typed, cwd=renter.folder, env=renter.env, capture_output=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert [done.stderr.count(text) for text in (b"Go on? [y/N]", b"Rent it all the same? [y/N]")] == [1, 1]
