@@ -1,7 +1,6 @@
 """`serve` is the agent, `start` starts it, `connect` joins standard input and output to it, `stop` ends all.
 
-`job` is the agent as a batch job. `share` takes the list of a shared machine's sessions, and `hold` keeps a job or
-a pod for them.
+`job` is the agent as a batch job. `hold` keeps a job or a pod for the sessions that share it.
 """
 
 from __future__ import annotations
@@ -27,16 +26,12 @@ elif sys.argv[1] == "serve":
     from .service import serve
 
     serve(Layout())
-elif sys.argv[1] == "share":
-    import msgspec
-
-    from ..model.guard import SharerList
-    from .shutdown.sharing import settle
-
-    settle(Layout(), msgspec.json.decode(sys.stdin.buffer.read(), type=SharerList))
 elif sys.argv[1] == "hold":
     from .shutdown.allocation import TOLD_TO_END, hold
 
     hold(Layout(), is_told_to_end=TOLD_TO_END in sys.argv)
 else:
+    from .host.hand_over import hand_over_links
+
     end_processes(box_processes(Layout().box_id))
+    hand_over_links(Layout().state.parent)

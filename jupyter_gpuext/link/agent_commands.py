@@ -45,8 +45,12 @@ async def vacate(transport: Transport, root: str, *, keep_disk: bool) -> None:
 
 async def set_sharers(transport: Transport, root: str, sharers: SharerList) -> None:
     """`root` is that of the session for which the machine was got."""
+    # No verb of the agent's: an earlier release takes any that it does not know for `stop`.
     await Shell(transport, f"{root}/state").must(
-        f"umask 077 && {_AGENT} share", msgspec.json.encode(sharers), to="share the box", otherwise="Try again."
+        f"umask 077 && {_AGENT}.shutdown.sharing",
+        msgspec.json.encode(sharers),
+        to="share the box",
+        otherwise="Try again.",
     )
 
 

@@ -467,7 +467,7 @@ class SessionInfo:
     away_seconds: float | None = None
     #: The first line of each cell that was queued last and never ran.
     not_run: list[str] = field(default_factory=list)
-    #: The other sessions that share its box. The price is the whole box's, and the cost is this session's part.
+    #: The other sessions that share its box. The price and the cost are then this session's part.
     shared_with: list[str] = field(default_factory=list)
     running: list[Job] = field(default_factory=list)
 

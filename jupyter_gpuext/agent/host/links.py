@@ -20,6 +20,7 @@ from ..layout import OUR_PARTS, Layout
 #: Only a file system's top has an inode so low, and many have the same.
 _LOW_INODE = 256
 _SUDO_S = 20
+_FILE = "links.json"
 _INTO_A_BOX = re.compile(r"/gpuext-[^/]+/(work|included)/")
 
 
@@ -39,12 +40,13 @@ class Links:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._is_ours: bool = layout.plan["is_rented"]
-        self._file = layout.state / "links.json"
+        self._file = layout.state / _FILE
         self._lock = threading.Lock()
         self._taken: list[str] = []
         self._kept = _Kept()
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._kept = msgspec.json.decode(self._file.read_bytes(), type=_Kept)
+        self._stored = msgspec.json.encode(self._kept)
 
     def set(self, call: SetPlaces) -> Placed:
         kept = self._kept
@@ -70,7 +72,7 @@ class Links:
         """Also for a new system under an old disk. Returns the links at whose path something else is."""
         with self._lock:
             kept = self._kept
-            before = msgspec.json.encode(kept)
+            before = self._stored
             not_own = self._layout.state / "not-own"
             if (listed := sorted({*kept.made, *self._free()})) != (read_marker(not_own) or []):
                 write_marker(not_own, listed)
@@ -85,7 +87,8 @@ class Links:
             return self._taken
 
     def has_free_path(self) -> bool:
-        return any(link in self._taken for link in self._free())
+        passed_on = (link for link in self._taken if _leads_to(link) == self._kept.wanted.get(link))
+        return any(link in self._taken for link in self._free()) or any(passed_on)
 
     def _free(self) -> list[str]:
         return [link for link in self._kept.wanted if not os.path.lexists(link)]
@@ -110,6 +113,8 @@ class Links:
     def _make(self, link: Path, target: str) -> bool:
         """Returns false if something else is there. A path that we may not create is just left."""
         if os.path.realpath(link) == os.path.realpath(target):
+            if _leads_to(link) == target:  # a session that left may have made it for us
+                self._kept.made[str(link)] = target
             return True
         parent = Path(os.path.realpath(link.parent))
         if parent.is_relative_to(self._layout.folder) or parent.is_relative_to(self._layout.included):
@@ -152,6 +157,24 @@ class Links:
         with contextlib.suppress(OSError):
             write_atomically(self._layout.state / UNLINK_SCRIPT, os.fsencode("\n".join(lines)))
             write_atomically(self._file, msgspec.json.encode(kept))
+            self._stored = msgspec.json.encode(kept)
+
+
+def wanted_links(state: Path) -> dict[str, str]:
+    """Of the session with that state folder: by link, where it is to lead."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((state / _FILE).read_bytes(), type=_Kept).wanted
+    return {}
+
+
+def links_to_others(state: Path) -> dict[Path, Path]:
+    """By another session's copy of the project that has one of our paths, our own copy."""
+    found = {Path(_leads_to(link)): Path(target) for link, target in wanted_links(state).items()}
+    return {
+        Path(os.path.realpath(theirs)): ours
+        for theirs, ours in found.items()
+        if theirs != ours and _INTO_A_BOX.search(f"{theirs}/") and ours.is_relative_to(state.parent / "work")
+    }
 
 
 def _leads_to(link: str | Path) -> str:

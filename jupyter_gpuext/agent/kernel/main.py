@@ -39,6 +39,7 @@ from ..nodes.ray_import import RayImportHook
 from . import conda_magic, history
 from .loop_hosts import KernelHost
 from .off_the_record import off_the_record
+from .own_copy import OwnCopy
 from .read_only import ReadOnlyIncludes
 from .reloader import Reloader
 from .stall import breaking_stalls
@@ -211,6 +212,7 @@ def main(connection_file: str, side_fd: str) -> None:
     shell: Any = app.shell
     shell.events.register("pre_run_cell", lambda info: on_import.read_new_path_files())
     shell.events.register("pre_run_cell", ReadOnlyIncludes(layout.included).before_cell)
+    shell.events.register("pre_run_cell", OwnCopy(layout.state).before_cell)
     cells.follow(shell)
     Reloader(layout.folder, layout.no_autoreload.exists).install(shell)
     variables = Variables(shell, layout)

@@ -62,6 +62,8 @@ class Collection:
         is_laptop = terms.laptop == self._notes.system
         is_shared = is_laptop or not layout.plan["is_rented"]
         self.is_watching_others = not is_laptop
+        #: Files are then put back because the session has come, and not because the user asked.
+        self.is_being_set_up = False
         self._scope = Scope(layout.folder, layout.work, terms.volume, is_laptop=is_laptop, is_shared=is_shared)
         self._scope.rules = IgnoreRules(self._notes.rules)
         #: A machine of ours that lacks this has a fresh system.
@@ -197,7 +199,7 @@ class Collection:
                 self.finder.adopt(path, replaces=False)
         placer = Placer(self.finder, self._scope, self._store, may_replace=may_replace, may_wait=may_wait)
         placer.ours_until_ns = self._ours_until_ns if is_boot else 0
-        placer.shared_from_ns = self._layout.shared_from_ns()
+        placer.shared_from_ns = self._layout.shared_from_ns() if is_boot or self.is_being_set_up else None
         placer.place((one for _, its in packs for one in its if only is None or one.entry.name in only), private)
         for pack, contents in packs:
             if all(one.entry.name in placer.placed for one in contents):

@@ -310,6 +310,8 @@ class Keeper:
         self._credentials = credentials.decode(bytes(call.body))
         await self.look()
         self._is_set_up = False
+        if self._collection:
+            self._collection.is_being_set_up = True
         self._note_doing()
 
     async def _place(self, call: calls.PlaceFiles) -> calls.Placed:
@@ -336,6 +338,7 @@ class Keeper:
 
         notices = await self._run(lambda: finish(self._head()))
         self._is_set_up = True
+        collection.is_being_set_up = False
         self._note_doing()
         return calls.Placed(notices)
 

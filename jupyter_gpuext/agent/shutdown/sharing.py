@@ -6,6 +6,7 @@ import contextlib
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from ... import sharers
 from ...model.box_files import AGENT_LOCK, AGENT_PID, MACHINE_FILE, SHARERS_FILE, UNLINK_SCRIPT
 from ...model.guard import GUARD_FOLDER, Sharer, SharerList
 from ...system import box_processes, end_processes, write_atomically, write_marker
+from ..host.hand_over import hand_over_links
 from ..layout import ALLOCATION_SOCKET, CLAIM, REMOVED, Layout
 
 #: What the guard, a job or a pod still needs when the session for which the machine was got has left it.
@@ -41,11 +43,18 @@ def settle(layout: Layout, wanted: SharerList) -> None:
     for one in wanted.sharers:
         state = sharers.state_of(one)
         if one.is_new and one.box not in stayed:
-            _remove(one, is_leaving=False)  # what an earlier stay of that session has left
+            if _box_in(state) not in (None, one.box):  # left by an earlier stay of that session
+                _remove(one, is_leaving=False)
             state.mkdir(parents=True, exist_ok=True)
         if one.is_awake and one.box not in stayed and state.is_dir():
             (state / MACHINE_FILE).write_text(json.dumps(str(layout.state)))
     write_atomically(Path(SHARERS_FILE), msgspec.json.encode(wanted.sharers), durable=True)
+
+
+def _box_in(state: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return str(json.loads((state.absolute().parent / "code" / "plan.json").read_text())["box"])
+    return None
 
 
 def _end(layout: Layout, sharer: Sharer) -> None:
@@ -56,6 +65,7 @@ def _end(layout: Layout, sharer: Sharer) -> None:
             holder.sendall(LEAVE)
             holder.recv(1)
     end_processes(box_processes(sharer.box))
+    hand_over_links(state.absolute().parent)
     subprocess.run(["sh", state / UNLINK_SCRIPT], capture_output=True)
 
 
@@ -74,3 +84,7 @@ def _remove(sharer: Sharer, *, is_leaving: bool = True) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    settle(Layout(), msgspec.json.decode(sys.stdin.buffer.read(), type=SharerList))

@@ -177,6 +177,11 @@ async def _exec(call: Call) -> api.Outcome:
         return await execute(supervisor, call.body, call.send, call.hub.stopping.is_set)
 
 
+async def _drill(call: Call) -> api.Outcome:
+    async with _acting(call, takes_unread=False):
+        return await drill(call.lifecycle(), call.body, call.hub)
+
+
 def _verb(
     name: str,
     summary: str,
@@ -253,7 +258,7 @@ ROUTES = [
         "POST",
         "/sessions/{session}/drill",
         "Take the box away, as a preemption would",
-        lambda call: _verb("drill", "", partial(drill, hub=call.hub), None).run(call),
+        _drill,
         api.Outcome,
         api.DrillRequest,
     ),

@@ -80,13 +80,7 @@ def _limits_set_by(ledger: Ledger, record: SessionRecord, group: list[SessionRec
     max_time = parse_duration(values.get("max_time", "off"))
     if budget is None and max_time is None:
         return []
-    seconds, cost = ledger.usage(record)
-    for other in group:
-        if other is not record:
-            since = max(record.first_span, record.shared_from_span, other.shared_from_span)
-            other_s, other_cost = ledger.spans.usage(other.id, since, ledger.clock.now())
-            seconds += other_s
-            cost += other_cost
+    seconds, cost = ledger.usage_with_others(record)
     is_own = record is group[0]
     who = "The session has {} its" if is_own else f"The box has {{}} what {record.name} allows it, a"
     command = "set" if is_own else f"gpuext set {record.name}"

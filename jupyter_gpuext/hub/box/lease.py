@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from ...checkpoint.storage.contents import users
@@ -69,6 +70,9 @@ class Lease:
         self.is_quiet = False
         #: A drill is about to take the box.
         self.is_doomed = False
+        #: Its last save is under way, which leaves these files to the sessions that stay on the machine.
+        self.is_leaving = False
+        self.left_to_others: set[str] = set()
         self._has_ended = False
 
     @property
@@ -81,7 +85,21 @@ class Lease:
     @property
     def only_on_boxes(self) -> dict[str, str]:
         """The files that neither the sync nor a checkpoint has brought home, and why."""
-        return self.group.left_behind | self.box.state.files_left
+        return self.group.left_behind | self.own_files_left
+
+    @property
+    def own_files_left(self) -> dict[str, str]:
+        return {name: why for name, why in self.box.state.files_left.items() if name not in self.left_to_others}
+
+    @contextlib.contextmanager
+    def leaving(self, left_to_others: set[str]) -> Iterator[None]:
+        self.is_leaving = True
+        self.left_to_others = left_to_others
+        try:
+            yield
+        finally:
+            self.is_leaving = False
+            self.left_to_others = set()
 
     def note_quiet(self, is_quiet: bool) -> None:
         self.is_quiet = is_quiet

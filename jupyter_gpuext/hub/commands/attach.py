@@ -38,6 +38,7 @@ from .attach_with import (
     request_on_box_of,
     session_to_share,
     take_over_settings,
+    with_limits_of,
     with_offered_session,
 )
 from .boxes_up import as_offer, fitting_box_line
@@ -65,14 +66,16 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     brought = (session.secrets if session else {}) | request.secrets
     require_secrets(setup, settings, brought)
     is_synced = session is not None and session.state is not State.ENDED and not session.folder.is_missing
-    shortlist = Shortlist(hub.fleet, setup, request.provider_environ, offer_id=request.offer)
+    member = (other or session) if share != "" else None
+    in_force = with_limits_of(setup, member, session) if member else setup
+    shortlist = Shortlist(hub.fleet, in_force, request.provider_environ, offer_id=request.offer)
     if request.offer:
         offer = await shortlist.look(hub.report)
         if not request.target:
             setup.target = str(_wish_for(offer))
     is_kept = session is not None and keeps_its_box(session, setup, request, share)
     kept = session.lease.box.record if session and session.lease and is_kept else None
-    beside = awake_in_group(hub, other or session) if share != "" and not kept else None
+    beside = awake_in_group(hub, member) if member and not kept else None
     # A job or a pod that is kept counts against its own quota, so a trial of another might be refused.
     is_tried = not parse_target(setup.target).wish and not (kept and hub.fleet.is_queued(target))
     if not beside and (is_tried or (not kept and (request.dry_run or not settings.wait))):
@@ -85,7 +88,7 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     if request.dry_run:
         warnings += await offer_secrets(setup, request, brought, hub.home, hub.report)
         advice = [f"{one.line} {one.advice}".strip() for one in uploads if one.needs_consent]
-        plan = _dry_run_beside(hub, setup, beside) if beside else _dry_run(hub, setup, shortlist, kept)
+        plan = _dry_run_beside(hub, in_force, beside) if beside else _dry_run(hub, in_force, shortlist, kept)
         return replace(_with_upload(plan, uploads), warnings=[*warnings, *advice, *fitting])
     for line in fitting:  # now, while the user can still call it off
         hub.report.notice(line)

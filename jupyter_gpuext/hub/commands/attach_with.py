@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import secrets
 from dataclasses import replace
+from pathlib import Path
 
 from ...model.api import AttachRequest
 from ...model.errors import Refused, UsageError
 from ...model.states import State
 from ...model.targets import parse_target
 from ...model.text import some
-from ...settings import LIMITS, OF_BOX, REPLACE_AWAY, Settings, away_in_force
+from ...settings import (
+    FOLDER_FILE,
+    LIMITS,
+    OF_BOX,
+    REPLACE_AWAY,
+    SETTINGS,
+    Settings,
+    away_in_force,
+    read_file,
+    strictest,
+)
 from ..core import Hub
 from ..session.session import Session
 from ..state.records import Setup
@@ -60,6 +71,7 @@ def take_over_settings(setup: Setup, request: AttachRequest, other: Session, own
     if away is None and "away" in setup.settings:
         limits.setdefault("away", "off")
     given = {*request.options, *(before.chosen_limits & before.flags.keys() if before else ())}
+    given |= {name for name in limits if _is_stricter(name, setup, theirs) and theirs.folder != setup.folder}
     by_default = set(LIMITS).difference(REPLACE_AWAY, setup.settings)
     setup.inherited = [name for name in LIMITS if name not in given and (name in limits or name in by_default)]
     taken = {name: limits[name] for name in setup.inherited if name in limits}
@@ -84,9 +96,13 @@ def take_over_settings(setup: Setup, request: AttachRequest, other: Session, own
     return [f"The box is that of {other.record.name}, so this does not apply: {some(ignored)}."] * bool(ignored)
 
 
-def awake_in_group(hub: Hub, member: Session | None) -> Session | None:
-    if not member:
-        return None
+def with_limits_of(setup: Setup, member: Session, own: Session | None) -> Setup:
+    """`setup` as it will hold in the group of `member`."""
+    others = (one for one in (member.record, *member.sharers) if not own or one.id != own.record.id)
+    return replace(setup, settings=strictest(setup.settings, [one.setup.settings for one in others]))
+
+
+def awake_in_group(hub: Hub, member: Session) -> Session | None:
     group = [member, *hub.sessions.open(member.record.id).lifecycle.sharing.others]
     return next((one for one in group if one.lease and one.lease.is_sound), None)
 
@@ -112,6 +128,12 @@ def group_kept_by(session: Session | None, setup: Setup, request: AttachRequest)
         return ""
     setup.inherited = [name for name in before.inherited if name not in request.options]
     return session.record.share
+
+
+def _is_stricter(name: str, setup: Setup, theirs: Setup) -> bool:
+    """Whether the project's own file sets a lower limit."""
+    ours, other = (SETTINGS[name].parse(one.settings.get(name, "off")) for one in (setup, theirs))
+    return ours is not None and (other is None or ours < other) and name in read_file(Path(setup.folder, FOLDER_FILE))
 
 
 def _check_target(request: AttachRequest, other: Session) -> None:

@@ -334,7 +334,11 @@ class Fleet:
             if await self._leave(box, ask):
                 box.expect_end(None, "guess")
                 box.note_seen(self._ledger.clock.now())
-                return self._ledger.save_box(box, BoxState.STOPPED if keep_disk else BoxState.DESTROYED)
+                self._ledger.save_box(box, BoxState.STOPPED if keep_disk else BoxState.DESTROYED)
+                if box.can.is_queued and keep_disk:  # its folder is on the cluster's disk, and needs that job no more
+                    box.use_machine(box.own_machine)
+                    self._ledger.save_box(box)
+                return None
             if box.can.is_queued:
                 await self._end_allocation_of_another(box, ask)
             foreseen = [one for one in (box, *self._ledger.sharing_machine(box)) if one.ends_at or one.ends_at_latest]

@@ -132,8 +132,7 @@ class Reconciler:
         return any(box.offer.provider == provider and box.state is BoxState.DESTROYING for box in boxes)
 
     async def _check_own(self, box_id: str, instance: Instance, provider: str, access: Access, asked_at: float) -> None:
-        box = self._ledger.box(box_id)
-        box = box and self._ledger.last_on_machine(box)
+        box = self._ledger.last_on_machine(box_id)
         if box and (box.state is not BoxState.DESTROYED or (box.released_at or 0) > asked_at - LAG_S):
             return
         if not box:

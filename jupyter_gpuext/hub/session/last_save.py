@@ -211,7 +211,7 @@ class LastSave:
         self._only_there |= self._lease.only_on_boxes
 
     async def _park_own_files(self) -> None:
-        left = self._box.state.files_left
+        left = self._lease.own_files_left
         if left and self.keeps_disk:
             self._report.progress("Putting aside the files that no checkpoint holds")
             await self._box.link.call(Park())

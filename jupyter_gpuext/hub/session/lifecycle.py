@@ -205,8 +205,11 @@ class Lifecycle:
         session = self.session
         save = LastSave(session, self.losses, leaving=leaving, unasked=unasked, for_laptop=for_laptop)
         self._save = save
+        assert session.lease
         try:
-            if await save.run(lambda: bool(self._wakes_waiting), has_checkpoint=has_checkpoint):
+            with session.lease.leaving(self.sharing.files_kept_by_others(session.lease)):
+                may_go = await save.run(lambda: bool(self._wakes_waiting), has_checkpoint=has_checkpoint)
+            if may_go:
                 if session.state is not State.RECOVERING:
                     self._fire(Trigger.RELEASE)
                 session.report.stage("Releasing the box")

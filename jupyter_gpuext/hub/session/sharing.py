@@ -91,6 +91,20 @@ class Sharing:
         finally:
             turns.holder = None
 
+    async def until_reached(self) -> None:
+        """A box of an earlier release has our agent, and can be shared, only once its link is up."""
+        lease = self.lease_to_join
+        if lease and not lease.box.link.is_up:
+            self._session.report.progress(f"Waiting for the link to {lease.box.record.machine_id}")
+            with contextlib.suppress(BoxGone):  # its own session deals with that
+                await lease.box.link.ready()
+
+    def files_kept_by_others(self, lease: Lease) -> set[str]:
+        """Outside the projects, what no checkpoint holds and a session that stays on the machine knows of too."""
+        leases = (one.lease for one in self.others if one.lease and one.lease.is_sound and not one.lease.is_leaving)
+        beside = (one.box for one in leases if one.box.record.machine_id == lease.box.record.machine_id)
+        return {name for box in beside for name in box.state.files_left if name.startswith(("/", "~"))}
+
     def tell_of_loss(self, machine_id: str, error: BoxGone) -> None:
         """The link of another may take long to find that out."""
         for box in (one.lease.box for one in self.others if one.lease and one.lease.group.is_in_use):

@@ -143,6 +143,7 @@ class Start:
         if not self._sharing.lease_to_join:
             return None
         await self._releases.retry_leaving()
+        await self._sharing.until_reached()
         lease = self._sharing.lease_to_join
         stopped = session.fleet.stopped_box(session.record.id, session.record.setup)
         if lease and stopped and stopped.is_rented and stopped.machine_id != lease.box.record.machine_id:
@@ -233,7 +234,7 @@ class Start:
 
     def _shortlist_for_wake(self) -> Shortlist:
         session = self._session
-        setup = session.record.setup
+        setup = session.setup_in_force
         if self.is_recovery and (session.settings.wait or 0) < RECOVERY_WAIT_S:
             setup = replace(setup, settings=setup.settings | {"wait": f"{RECOVERY_WAIT_S}s"})
         return Shortlist(

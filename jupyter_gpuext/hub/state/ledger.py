@@ -63,7 +63,7 @@ class Ledger:
         self._copied: dict[str, object] = {}
         self._sharing: dict[str, SessionRecord] = {}
         self._take_up_copies()
-        self._sharing = {session.id: session for session in self.sessions() if session.share}
+        self._sharing = {session.id: session for session in self.sessions() if session.share or session.earlier_shares}
         self._notebooks: dict[str, str | None] | None = None
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class Ledger:
             if session.state is State.ENDED:
                 self.spans.end_sleep(session.id, self.clock.now())
         self._sharing.pop(session.id, None)
-        if session.share:
+        if session.share or session.earlier_shares:
             self._sharing[session.id] = session
         if self._notebooks is not None:
             self._notebooks[session.id] = session.open_notebook
@@ -112,17 +112,33 @@ class Ledger:
 
     def sharing_with(self, session: SessionRecord) -> list[SessionRecord]:
         """The other sessions of its group, ended ones too."""
-        return [one for one in self._sharing.values() if one.share == session.share and one.id != session.id]
+        known = self._sharing.values() if session.share else ()
+        return [one for one in known if one.share == session.share and one.id != session.id]
+
+    def usage_with_others(self, session: SessionRecord) -> tuple[float, Decimal]:
+        """As `usage`, with the parts of its boxes that other sessions have paid."""
+        seconds, cost = self.usage(session)
+        first = max(session.first_span, session.shared_from_span)
+        for one in self._sharing.values() if session.share else ():
+            for share, begin, end in [*one.earlier_shares, (one.share, one.shared_from_span, None)]:
+                if share == session.share and one.id != session.id:
+                    for sign, since in [(1, begin)] if end is None else [(1, begin), (-1, end)]:
+                        more_s, more = self.spans.usage(one.id, max(first, since), self.clock.now())
+                        seconds += sign * more_s
+                        cost += sign * more
+        return seconds, cost
 
     def sharing_machine(self, box: BoxRecord) -> list[BoxRecord]:
         """The other sessions' rows on its machine."""
         rows = self.all_boxes() if box.machine else []
         return [one for one in rows if one.machine_id == box.machine_id and one.id != box.id]
 
-    def last_on_machine(self, box: BoxRecord) -> BoxRecord:
-        """Of the rows that were ever on its machine, one that is left, or else the last that was released."""
-        rows = self._boxes("json_extract(record, '$.machine.id') = ?", box.id) if box.machine else []
-        return max([box, *rows], key=lambda one: (one.state is not BoxState.DESTROYED, one.released_at or 0))
+    def last_on_machine(self, machine_id: str) -> BoxRecord | None:
+        """Of the rows that were ever on it, one that is left, or else the last that was released."""
+        if left := [one for one in self.all_boxes() if one.machine_id == machine_id]:
+            return left[0]
+        rows = self._boxes("id = ?1 OR id BETWEEN ?1 || '.' AND ?1 || '/'", machine_id)
+        return max(rows, key=lambda one: one.released_at or 0, default=None)
 
     def boxes(self, session: str) -> list[BoxRecord]:
         """Those that may still exist."""

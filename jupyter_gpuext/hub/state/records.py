@@ -120,6 +120,8 @@ class SessionRecord:
     #: Sessions with the same share their boxes, and their bill from that span on.
     share: str = ""
     shared_from_span: int = 0
+    #: The groups that it has left, each with its spans there, from and up to. They still count for that group's limits.
+    earlier_shares: list[tuple[str, int, int]] = field(default_factory=list)
 
     @property
     def open_notebook(self) -> str | None:
@@ -154,6 +156,8 @@ class SessionRecord:
     def join_group(self, share: str, next_span: int) -> None:
         """An empty name is no group."""
         if share != self.share:
+            if self.share:
+                self.earlier_shares = [*self.earlier_shares[-50:], (self.share, self.shared_from_span, next_span)]
             self.share = share
             self.shared_from_span = next_span
 

@@ -9,7 +9,7 @@ import pytest
 
 from jupyter_gpuext.hub.billing.cost import cost_report
 from jupyter_gpuext.hub.state.ledger import Ledger
-from jupyter_gpuext.hub.state.records import BoxRecord, Setup
+from jupyter_gpuext.hub.state.records import BoxRecord, SessionRecord, Setup
 from jupyter_gpuext.model.api import ClientContext
 from jupyter_gpuext.model.capabilities import Capabilities
 from jupyter_gpuext.model.guard import AgentReport, Sharer, Terms, merged
@@ -27,11 +27,18 @@ def test_the_bill_is_counted_once_and_split_by_who_was_there(tmp_path, step_s, r
     steps = [(0, a, "creating"), (0, a, "running"), (20, b, "creating"), (20, b, "running"), (60, a, "destroyed")]
     with contextlib.closing(Ledger(tmp_path / "ledger")) as ledger:
         ledger.clock = SimpleNamespace(is_confirmed=True)
+        ledger.clock.now = lambda: 1e9
+        first, second = (SessionRecord(name, name, name, setup, share="both") for name in "ab")
+        ledger.save_session(second)
         for minute, box, state in [*steps, (90, b, "destroyed")]:
             ledger.clock.now = lambda minute=minute: 1e9 + 60 * minute
             ledger.save_box(box, BoxState(state))
             assert ledger.spans.rate() == (6 if minute < 90 else 0)
         report = cost_report(ledger.spans, ledger.clock.now(), {})
+        second.join_group("", ledger.spans.next_id)
+        ledger.save_box(BoxRecord("own", "b", "own", "root-b", a.offer, setup), BoxState.CREATING)
+        ledger.clock.now = lambda: 2e9
+        assert ledger.usage_with_others(first) == (5400, 9 + rest_of_step), "what one that left has paid still counts"
     assert {one.session: one.total for one in report.by_session} == {"a": 2 + 2, "b": 2 + 3 + rest_of_step}
     assert report.overall.hours == pytest.approx(1.5)
 

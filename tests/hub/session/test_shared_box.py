@@ -49,7 +49,7 @@ def test_two_notebooks_and_a_script_share_a_spot_box_through_sleeps_and_a_drill(
     b.run("own = 'b'; open('from_b.txt', 'w').write('written by b')")
     assert a.value("own, open('from_b.txt').read()") == ("a", "written by b")
     (renter.folder / "job.py").write_text(SCRIPT.format(wait=mark(signals / "began") + gate(signals / "go")))
-    script = renter.spawn("run", "job.py", "--gpu", "A100", "--with", "b", "--name", "job")
+    script = renter.spawn("run", "job.py", "--with", "b", "--name", "job")
     until((signals / "began").exists)
     infos = [info(renter, name) for name in ("a", "b", "job")]
     assert len({one.box_id for one in infos}) == len(vast.instances) == 1
@@ -137,7 +137,15 @@ def test_the_strictest_limit_holds_for_the_whole_bill(renter, vast):
     assert "`gpuext set a --max-time`" in b.fail("x").error
     renter.cli("down", "a")
     assert b.value("x") == 1 and info(renter, "b").shared_with == []
-    b.run("%gpu down")
+
+    (frugal := renter.root / "frugal").mkdir()
+    (frugal / "gpuext.toml").write_text("budget = 1\nmax_price = 0.10")
+    renter.cli("attach", "--with", "b", "--name", "c", cwd=frugal)
+    assert info(renter, "c").budget == 1
+    for name in "bc":
+        renter.cli("sleep", name)
+    assert "0.10" in renter.cli("wake", "b", status=1).stderr and not billed(vast)
+    renter.cli("down", "--all")
 
 
 def test_in_one_project_the_files_are_not_sent_again_and_packages_are_shared(laptop, host):
@@ -152,6 +160,46 @@ def test_in_one_project_the_files_are_not_sent_again_and_packages_are_shared(lap
     b.run("import tiny\n%gpu sleep")
     b.run("%gpu down")
     assert a.value("1") == 1 and len(host.folders()) == 1
+
+
+@pytest.mark.parametrize("place", ["rented", "host"])
+def test_what_is_written_by_the_laptops_path_outlives_the_session_whose_copy_that_is(renter, vast, host, place):
+    (renter.folder / ".gitignore").write_text("cache/\n")
+    a = renter.attached("A100 --spot" if place == "rented" else host.target, notebook="a.ipynb")
+    b = renter.attached("--with a", notebook="b.ipynb")
+    b.run(f"import os; top = {str(renter.folder)!r}; log = open(top + '/log.txt', 'w', 1); log.write('one\\n')")
+    b.run("os.mkdir(top + '/cache'); open(top + '/cache/kept', 'w').write('ignored'); os.chdir(top)")
+    assert b.value("os.getcwd()") == info(renter, "b").remote_folder
+    a.run("%gpu down --yes")
+    b.run("log.write('two\\n'); log.close(); open(top + '/after.txt', 'w').write('!')")
+    assert b.value("open(top + '/cache/kept').read(), open('after.txt').read()") == ("ignored", "!")
+    b.run("%gpu down")
+    assert (renter.folder / "log.txt").read_text() == "one\ntwo\n" and not list(renter.folder.glob("*conflict*"))
+
+
+def test_a_sessions_files_are_its_own_and_none_come_back_from_an_earlier_stay(renter, clouds):
+    clouds["vast"].stock(Stock("A100-40GB", "0.60", disk_price="0.10"))
+    (old := renter.folder / "old.txt").write_text("old")
+    a = renter.attached("A100 --keep-disk 1h --keep-files 0.001", notebook="a.ipynb")
+    b = renter.attached("--with a --keep-files 0.001", notebook="b.ipynb")
+    a.run("open('/tmp/mine.txt', 'w').write('first')\n%gpu checkpoint")
+    first = info(renter, "a").checkpoint.id
+    a.run(f"open('/tmp/mine.txt', 'w').write('spoiled')\n%gpu restore {first}")
+    assert a.value("open('/tmp/mine.txt').read()") == "first"
+
+    b.run("import os; open('/tmp/large', 'wb').write(os.urandom(3_000_000))\n%gpu checkpoint")
+    a.run("%gpu sleep")
+    assert info(renter, "a").at_risk == [], "the session that stays sees to that file"
+    b.run("os.remove('/tmp/large')")
+    a.run("1")
+    b.run("%gpu sleep")
+    a.run("%gpu down")  # which stops the box for the other, with its own folder still on it
+    old.unlink()
+    b.run("1")
+    a.run("%gpu attach --with b")
+    assert a.value("__import__('os').path.exists('old.txt')") is False and not old.exists()
+    renter.cli("down", "--all")
+    assert len(clouds["vast"].instances) == 1
 
 
 def test_what_cannot_be_shared_is_refused_before_anything_is_rented(renter, vast):

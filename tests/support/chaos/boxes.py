@@ -143,7 +143,7 @@ class Box:
             self.leave_copy()
         if "gpuext:count" in line:
             return f"gpuext:count={json.dumps(self._count)}\n"
-        if "agent share" in line:
+        if "agent.shutdown.sharing" in line:
             self._share(**json.loads(stdin))
         if "guard arm" in line:
             self._orders = json.loads(stdin)
