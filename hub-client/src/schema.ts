@@ -4,7 +4,7 @@ export type webhooks = Record<string, never>;
 export interface components {
     schemas: {
         Event: {
-            type: "answered" | "checkpoint" | "error" | "news" | "notice" | "outcome" | "progress" | "prompt" | "state" | "usage" | "warning";
+            type: "answered" | "checkpoint" | "error" | "news" | "notice" | "outcome" | "progress" | "prompt" | "state" | "stderr" | "stdout" | "usage" | "warning";
             session: string | null;
             text: string | null;
             state: components["schemas"]["State"] | null;
@@ -39,6 +39,7 @@ export interface components {
             files: components["schemas"]["OwnFile"][];
             summary: string;
             notes: string[];
+            executed: components["schemas"]["Executed"] | null;
         };
         SessionInfo: {
             name: string;
@@ -83,6 +84,8 @@ export interface components {
             workers: string[];
             away_seconds: number | null;
             not_run: string[];
+            shared_with: string[];
+            running: components["schemas"]["Job"][];
         };
         CheckpointInfo: {
             id: string;
@@ -138,6 +141,7 @@ export interface components {
             keeps_work: boolean | null;
             needs_login: boolean;
             handicap: number;
+            session: string | null;
         };
         StoppedBox: {
             box_id: string;
@@ -156,11 +160,25 @@ export interface components {
             memory_total: number;
             disk_used: number;
             disk_total: number;
+            gpu_holders: components["schemas"]["GpuHolder"][];
+            jobs: components["schemas"]["Job"][];
         };
         GpuUsage: {
             percent: number | null;
             memory_used: number | null;
             memory_total: number | null;
+        };
+        GpuHolder: {
+            pid: number;
+            bytes: number | null;
+            owner: "other" | "own" | "unknown";
+            name: string | null;
+            session: string | null;
+        };
+        Job: {
+            kind: "cell" | "exec" | "script" | "shell" | "terminal";
+            name: string;
+            pid: number | null;
         };
         Forward: {
             port: number;
@@ -192,6 +210,10 @@ export interface components {
             kind: string;
             bytes: number;
             not_kept: string | null;
+        };
+        Executed: {
+            outputs: Record<string, never>[];
+            failure: components["schemas"]["ErrorInfo"] | null;
         };
         ErrorInfo: {
             kind: string;
@@ -234,6 +256,7 @@ export interface components {
             dry_run: boolean;
             yes: boolean;
             offer: string | null;
+            with_session: string | null;
             provider_environ: {
                 [key: string]: string;
             };
@@ -284,6 +307,7 @@ export interface components {
             ids: string[];
             version: number;
             is_busy: boolean;
+            is_run_going: boolean;
         };
         CellRun: {
             id: string;
@@ -300,6 +324,21 @@ export interface components {
         SeenRequest: {
             shown: string[];
             settled: string[];
+        };
+        ExecRequest: {
+            yes: boolean;
+            interrupt: boolean;
+            environ: {
+                [key: string]: string;
+            } | null;
+            provider_environ: {
+                [key: string]: string;
+            };
+            secrets: {
+                [key: string]: string;
+            };
+            code: string;
+            timeout_seconds: number | null;
         };
         Action: {
             yes: boolean;

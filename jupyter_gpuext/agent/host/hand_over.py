@@ -1,4 +1,4 @@
-"""When a session leaves a machine, the laptop's paths that led to its copy go to another session of the same project."""
+"""When a session leaves a machine, the laptop's paths that led to its copy go to another session of that project."""
 
 from __future__ import annotations
 
