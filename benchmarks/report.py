@@ -16,8 +16,8 @@ def row(result):
 
 
 def write(group, table):
-    section = re.compile(rf"(<!-- {group} -->\n).*?(\n<!-- end -->)", re.DOTALL)
-    text, count = section.subn(lambda found: found[1] + table + found[2], PAGE.read_text())
+    section = re.compile(rf"(<!-- {group} -->\n).*?(<!-- end -->)", re.DOTALL)
+    text, count = section.subn(lambda found: f"{found[1]}{table}\n{found[2]}", PAGE.read_text())
     assert count == 1, f"{PAGE.name} has no place for {group}"
     PAGE.write_text(text)
     draw(text)
