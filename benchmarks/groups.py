@@ -4,6 +4,7 @@ import importlib
 
 GROUPS = {
     "cells": ["cells.latency", "cells.queue", "cells.output"],
+    "debugger": ["debugger.step"],
     "loops": ["loops.overhead"],
     "footprint": ["footprint.attach", "footprint.kernel_start", "footprint.idle_hub", "footprint.flood"],
     "offers": ["offers.providers", "offers.catalog"],

@@ -1,10 +1,16 @@
 """The entry point of the `gpuext` command."""
 
+import sys
+
 from .system import skip_slow_imports
 
 
 def main() -> int:
     skip_slow_imports()
+    if sys.argv[1:2] == ["editor"]:
+        from .editor.main import main as serve_editor
+
+        return serve_editor(sys.argv[2:])
     from .cli.main import main as run
 
     return run()

@@ -101,6 +101,16 @@ class Home:
         return self.state / "rescued"
 
     @property
+    def ties(self) -> Path:
+        """Which notebooks have been attached, for their next kernels."""
+        return self.state / "ties"
+
+    @property
+    def keys_changed(self) -> Path:
+        """Touched by each `login`, so that a widget learns of it without asking the providers."""
+        return self.state / "keys-changed"
+
+    @property
     def parcels(self) -> Path:
         return self.state / "parcels"
 

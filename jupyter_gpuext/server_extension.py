@@ -159,6 +159,8 @@ async def _with_environment(body: bytes, path: str, hub: HubAddress, http: httpx
 
 def _load_jupyter_server_extension(server: Any) -> None:
     settings = server.web_app.settings
-    settings.setdefault("page_config_data", {})["gpuextCommand"] = shell_words(module_command("jupyter_gpuext"))
+    page = settings.setdefault("page_config_data", {})
+    page["gpuextCommand"] = shell_words(module_command("jupyter_gpuext"))
+    page["gpuextRoot"] = os.path.realpath(os.path.expanduser(settings["server_root_dir"]))
     routes = [(url_path_join(API_ROOT, ".*"), Forwarder), (EVENTS_PATH, EventsSocket)]
     server.web_app.add_handlers(".*$", [(url_path_join(settings["base_url"], path), kind) for path, kind in routes])

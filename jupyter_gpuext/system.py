@@ -392,9 +392,15 @@ def write_launcher(stem: Path, argv: Sequence[str]) -> Path:
     return path
 
 
+def undebugged_children() -> contextlib.AbstractContextManager[None]:
+    """While an editor debugs this process, each Python that it starts would wait for that editor."""
+    pydevd = sys.modules.get("pydevd")
+    return pydevd.skip_subprocess_arg_patch() if pydevd else contextlib.nullcontext()
+
+
 def spawn_detached(argv: Sequence[str], *, cwd: Path, log: Path, environ: Mapping[str, str]) -> int:
     """Start a process outside our process tree, which editors kill whole. Returns its id."""
-    with open(log, "ab", opener=private_opener) as output:
+    with open(log, "ab", opener=private_opener) as output, undebugged_children():
         intermediate = subprocess.run(
             [sys.executable, "-I", "-S", "-c", _INTERMEDIATE, *argv],
             stdin=subprocess.DEVNULL,

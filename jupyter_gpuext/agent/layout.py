@@ -56,6 +56,10 @@ class Layout:
         self.no_autoreload = self.state / "no-autoreload"
         #: Where a new kernel starts, below the folder.
         self.start = self.state / "start"
+        #: The project's path on the laptop.
+        self.laptop_folder = self.state / "laptop-folder"
+        #: What the editor's debugger has set.
+        self.debug_setup = self.state / "debug-setup"
         #: The patterns of `checkpoint_exclude`.
         self.exclusions = self.state / "exclusions"
         #: When plain loops save: "paced", only if "asked", or "never".

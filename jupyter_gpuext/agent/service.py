@@ -18,6 +18,7 @@ from ..link.tasks import Tasks, within
 from ..link.transport import READ_BYTES, SocketStream
 from ..model.box_files import AGENT_LOCK
 from ..protocol import BULK_SOCKET, GREETING, HEARTBEAT_S, calls, from_client, notes
+from ..protocol.debugger import DebugSetup
 from ..protocol.messages import AgentNote, HubCall, HubNote, Route
 from ..protocol.records import Done
 from ..sync.disk.ignore import IgnoreRules
@@ -258,6 +259,8 @@ class Agent:
             from_client.Request.route(cells.submit),
             from_client.Interrupt.route(cells.interrupt),
             from_client.Answer.route(cells.answer),
+            DebugSetup.route(cells.set_up_debugger),
+            notes.LaptopFolder.route(lambda note: write_marker(self._layout.laptop_folder, note.path)),
             notes.Follow.route(lambda note: output.follow(peer, note)),
             notes.GoAhead.route(self._turn.go_ahead),
             notes.EndAfter.route(self._take_end),
@@ -310,6 +313,7 @@ class Agent:
         self._read_slow_state()
         self._send_state(self._state())
         self._host.report_ports()
+        self._cells.debugger.repeat_stop()
         journal_id = self._output.journal.id
         return calls.About(journal_id, str(self._layout.folder), folder_id.read_text(), gpu, summary)
 

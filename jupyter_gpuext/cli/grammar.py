@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from .. import __version__, settings
 from ..model import hints
 from ..model.errors import UsageError
+from ..model.gpus import read_name
 from ..model.targets import parse_target
 from ..model.text import printable, quoted, suggestion
 from ..model.units import parse_duration
@@ -86,6 +88,9 @@ def parse(words: Sequence[str], *, in_notebook: bool, relative_to: Path = _HERE)
             guess = suggestion(flag, flags) + _SCRIPT_ARGUMENTS * (verb == "run")
             raise _misused(f"`{verb}` has no flag {quoted(flag)}.{guess}", parser)
     args, extra = parser.parse_known_args(words[1:])
+    place = {"attach": "target", "offers": "gpu"}.get(verb, "")
+    if len(extra) == 1 and _is_size_of(gpu := getattr(args, place, None), extra[0]):
+        setattr(args, place, f"{gpu} {extra.pop()}")
     if verb == "exec" and args.file is None and len(extra) == 1 and (extra[0] == "-" or extra[0][:1] != "-"):
         args.file = extra.pop()  # argparse has no place for it after a flag
     if extra:
@@ -135,6 +140,10 @@ def _guess_extra(verb: str, words: Sequence[str], extra: str, flags: Sequence[st
     if verb in ("attach", "offers") and _is_target(joined := f"{words[0]} {extra}"):
         return f' Did you mean "{printable(joined)}", in quotes?'
     return ""
+
+
+def _is_size_of(gpu: str | None, word: str) -> bool:
+    return bool(gpu and re.fullmatch("(?i)[0-9]+(gb?)?", word) and read_name(f"{gpu} {word}").memory_gb)
 
 
 def _is_target(text: str) -> bool:

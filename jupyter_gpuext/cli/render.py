@@ -78,11 +78,17 @@ def checkpoints(infos: Sequence[CheckpointInfo]) -> str:
         names += f"; largest: {'; '.join(large[:2])}" if large else ""
         names += f"; {format_bytes(info.remade_bytes)} is made again" if info.remade_bytes else ""
         names += f"; made at {info.loop}" if info.loop else ""
+        names += f"; after {last_cell(info)}" if info.cell_line else ""
         if info.skipped:
             names += f"; not saved: {with_reasons(info.reasons, 2)}"
         sizes = format_bytes(info.bytes), format_bytes(info.new_bytes)
         rows.append((info.id, age(info.created), *sizes, "yes" if info.safe else "not yet", names))
     return table(rows)
+
+
+def last_cell(info: CheckpointInfo) -> str:
+    """Its number and first line, if they are known."""
+    return " ".join(filter(None, [f"[{info.cell_count}]" * bool(info.cell_count), info.cell_line]))
 
 
 def holdings(found: Sequence[Holding]) -> str:

@@ -69,12 +69,16 @@ class Verbs:
         self.front.warn(text)
 
     def offers(self, args: Namespace) -> Report:
+        found = self.find_offers(args)
+        return Report(found.offers, offer_table(found, args.hours, self.program, everything=args.all))
+
+    def find_offers(self, args: Namespace) -> api.OfferList:
         self.front.progress("Asking the providers")
         request = api.OffersRequest(laptop.provider_environ(), args.gpu, args.options, args.hours, self.folder())
         found = self.client.offers(request)
         for warning in found.warnings:
             self.front.warn(warning)
-        return Report(found.offers, offer_table(found, args.hours, self.program, everything=args.all))
+        return found
 
     def attach(self, args: Namespace) -> Report:
         folder = os.path.realpath(absolute(args.folder or "."))

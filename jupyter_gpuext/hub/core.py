@@ -23,6 +23,7 @@ from .fleet.fleet import Fleet
 from .fleet.reconcile import Reconciler
 from .fleet.releases import Releases
 from .keep_awake import KeepAwake
+from .session.notebook_moves import NotebookMoves
 from .session.registry import Sessions
 from .session.session import Session
 from .state.events import Events, Reporter
@@ -43,6 +44,7 @@ class Hub:
         self.events = Events(self._post_news)
         self.fleet = Fleet(self.ledger, home)
         self.sessions = Sessions(home, self.ledger, self.events, self.fleet)
+        self.notebooks = NotebookMoves(self.sessions, self.write_ssh_config)
         self.via = ViaRuns(home, self.ledger, self.events, self.fleet, self.sessions)
         self.gateway = Gateway(home, self._box_of)
         self.reconciler = Reconciler(self.ledger, self.fleet, self._releases_of, self._create_for_stray)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from .capabilities import Capabilities
 from .errors import ErrorInfo as ErrorInfo
 from .guard import Way
+from .hints import Step
 from .states import State
 
 API_VERSION = 1
@@ -94,6 +95,8 @@ class AttachRequest:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     #: Those of them that cells have set.
     secrets_of_cells: list[str] = field(default_factory=list)
+    #: A cell has caused it, and nobody has seen a price. So a box may cost no more than a wake would pay.
+    as_wake: bool = False
 
 
 @dataclass
@@ -212,6 +215,17 @@ class ForwardRequest(Action):
 
     port: int = 0
     local: int | None = None
+    #: Stop forwarding it.
+    remove: bool = False
+
+
+@dataclass
+class ConflictRequest(Action):
+    """Which of a conflict's two files goes on under the original's name. The other goes to the trash."""
+
+    #: The conflict copy, relative to the synced folder.
+    copy: str = ""
+    keep: Literal["original", "copy"] = "original"
 
 
 @dataclass
@@ -303,6 +317,9 @@ class CheckpointInfo:
     files_bytes: int = 0
     #: If only those files have changed, the checkpoint whose variables it has.
     repeats: str | None = None
+    #: The last cell that it holds: its execution count, and its first line.
+    cell_count: int | None = None
+    cell_line: str | None = None
 
 
 @dataclass
@@ -467,6 +484,12 @@ class SessionInfo:
     away_seconds: float | None = None
     #: The first line of each cell that was queued last and never ran.
     not_run: list[str] = field(default_factory=list)
+    #: The variables that a restarted kernel left behind, which `attach --resume` takes.
+    earlier: CheckpointInfo | None = None
+    #: Its notebook was sent back to the laptop.
+    is_detached: bool = False
+    #: The limit that keeps it from getting a box, as a sentence.
+    limit_reached: str | None = None
     #: The other sessions that share its box. The price and the cost are then this session's part.
     shared_with: list[str] = field(default_factory=list)
     running: list[Job] = field(default_factory=list)
@@ -606,6 +629,8 @@ class ProviderInfo:
     detail: str
     #: Where to get a key.
     key_page: str = ""
+    #: For an editor, which has a button for the key: `detail` without the command to run.
+    summary: str = ""
 
 
 @dataclass
@@ -642,9 +667,10 @@ class Outcome:
     worst_case_usd: float | None = None
     #: The box's own files.
     files: list[OwnFile] = field(default_factory=list)
-    #: From `attach`, for an editor: the first line of `message`, and those of its lines that the user must not miss.
+    #: For an editor: `message` in short, those of its lines that the user must not miss, and its next steps as buttons.
     summary: str = ""
     notes: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     executed: Executed | None = None
 
 
@@ -711,6 +737,8 @@ class Event:
     usage: Usage | None = None
     #: What kind of `news` it is. That is for a notification, and most of it comes as a `warning` too.
     news: News | None = None
+    #: A `notice` that every wake has. In a cell it is only progress.
+    is_routine: bool = False
 
 
 #: Puts a question to the user. None means that nobody answered.

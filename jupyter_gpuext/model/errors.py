@@ -184,9 +184,12 @@ def error_from(kind: str, message: str, code: str | None = None, hint: Hint | No
     return classes.get(kind, GpuextError)(message, code=code, hint=hint)
 
 
-def needs_consent(message: str, next_step: str) -> Refused:
-    """The error for a question that was answered with no, or not at all. `next_step` is the sentence with --yes."""
-    return Refused(message, code="needs_consent", hint=Hint(next_step, (Step("Ask again", flag="yes"),)))
+def needs_consent(message: str, next_step: str, *other_steps: Step) -> Refused:
+    """For a question that was not agreed to. `next_step` is the sentence with --yes.
+
+    After an answer of No, the hub takes its steps away, and editors then show no error.
+    """
+    return Refused(message, code="needs_consent", hint=Hint(next_step, (Step("Ask again", flag="yes"), *other_steps)))
 
 
 def session_in_use(message: str, next_step: str, fresh_label: str = "Start fresh") -> Refused:

@@ -10,9 +10,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from . import cuda_builds
+from .errors import NotFound
+from .hints import Hint, Step
 from .offers import Offer, PriceList
 from .units import format_price
 
+_ON_DEMAND = "on-demand only"
 _EUROPE = "AT BE BG CH CY CZ DE DK EE ES FI FR GB GR HR HU IE IS IT LT LU LV MT NL NO PL PT RO SE SI SK".lower()
 _COUNTRIES = {
     "finland": "fi",
@@ -104,7 +107,7 @@ class Filters:
             ),
         ]
         of_price_list = [
-            (not f.spot, "on-demand only", "Add --spot", lambda o: not o.spot),
+            (not f.spot, _ON_DEMAND, "Add --spot", lambda o: not o.spot),
             (f.count, f"the GPU count of {f.count}", "Give another, as in A100:8", lambda o: o.gpu_count == f.count),
         ]
         return [
@@ -131,17 +134,16 @@ def narrow(offers: Iterable[Offer], rules: Sequence[Rule]) -> list[Offer]:
     return list(passing(offers, rules))
 
 
-def why_none(what: str, offers: Sequence[Offer], rules: Sequence[Rule]) -> str:
+def why_none(what: str, offers: Sequence[Offer], rules: Sequence[Rule]) -> NotFound:
     """`offers` are all that have the GPU, and `rules` let none of them through."""
     for rule in rules:
         if left := narrow(offers, [other for other in rules if other is not rule]):
-            return (
-                f"No offer for {what} passes {rule.name}. Without it, the cheapest is {min(left, key=_price)}. "
-                f"{rule.remedy}."
-            )
+            cause = f"No offer for {what} passes {rule.name}. Without it, the cheapest is {min(left, key=_price)}."
+            steps = (Step("Allow spot", flag="spot"),) * (rule.name == _ON_DEMAND)
+            return NotFound(cause, hint=Hint(f"{rule.remedy}.", steps))
     nearest = min(offers, key=lambda offer: (sum(not rule.passes(offer) for rule in rules), offer.price_per_hour))
     names = " and ".join(rule.name for rule in rules if not rule.passes(nearest))
-    return f"No offer for {what} passes {names}. Without them, the cheapest is {nearest}. Change them."
+    return NotFound(f"No offer for {what} passes {names}. Without them, the cheapest is {nearest}. Change them.")
 
 
 @functools.lru_cache(maxsize=4096)

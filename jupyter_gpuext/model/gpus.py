@@ -147,6 +147,10 @@ def read_name(text: str) -> Spelling:
     """A model matches only if all that follows it is a known detail, so A10 is never read into A100 or A10G."""
     # The socket's generation goes first, while it can still be told from the memory's first digit.
     plain = re.sub("SXM[2-6](?=[^0-9]|$|(?:16|32|40|80)G)", "SXM", text.upper())
+    if (sized := re.fullmatch("(.*[^ _-])[ _-]+([0-9]{2,3}) *", plain[:80])) and (bare := read_name(sized[1])):
+        sizes = [row.memory_gb for row in MODELS.get(bare.model, []) if bare.memory_gb is None]
+        if int(sized[2]) in sizes:  # a size with no unit, as in "a100 80"
+            return replace(bare, memory_gb=int(sized[2]))
     compact = _BRAND.sub("", _compact(plain))
     for end in range(min(len(compact), 16), 0, -1):
         if model := _ALIASES.get(compact[:end]):

@@ -27,6 +27,10 @@ class Hint:
     steps: tuple[Step, ...]
 
 
+SEE_OFFERS = Step("See the offers", "offers")
+RESUME = Step("Resume", "attach", flag="resume")
+
+
 def again(text: str = "") -> Hint:
     """A hint to repeat the command as it was."""
     return Hint(text, (Step("Try again"),))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from .errors import UsageError
+from .errors import NotFound, UsageError
 from .gpus import MODELS, Gpu, Spelling, nearest, read_name
+from .hints import SEE_OFFERS, Hint
 from .text import quoted
 
 MAX_COUNT = 16
@@ -82,17 +83,18 @@ def _is_garbled(model: str) -> bool:
     return model not in MODELS and bool(model in ("", "ANY") or _MEMORY.fullmatch(model) or is_counted)
 
 
-def nobody_offers(wish: Wish) -> str:
+def nobody_offers(wish: Wish) -> NotFound:
     for one in wish.models:
         sizes = sorted({row.memory_gb or 0 for row in MODELS.get(one.model, [])})
         if one.memory_gb and one.memory_gb not in sizes:
-            return f"Nobody offers {wish}. {one.model} comes with {' or '.join(map(str, sizes))} GB."
-    return f"Nobody offers {wish} now. Try another GPU, or add --wait 1h to `attach`."
+            return NotFound(f"Nobody offers {wish}. {one.model} comes with {' or '.join(map(str, sizes))} GB.")
+    return NotFound(f"Nobody offers {wish} now.", hint=Hint("Try another GPU, or add --wait 1h to `attach`.", ()))
 
 
 def unknown_gpu(name: str) -> UsageError:
     close = nearest(name)
     hint = f" The nearest names are {', '.join(close)}." if close else ""
     return UsageError(
-        f"Unknown GPU {quoted(name)}.{hint} See what there is with `offers`, or write a host as ssh://HOST."
+        f"Unknown GPU {quoted(name)}.{hint}",
+        hint=Hint("See what there is with `offers`, or write a host as ssh://HOST.", (SEE_OFFERS,)),
     )

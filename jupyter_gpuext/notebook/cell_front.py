@@ -27,6 +27,11 @@ class CellFront:
     def say(self, text: str) -> None:
         self._print("stdout", text)
 
+    def say_html(self, html: str, text: str) -> None:
+        self.progress("")
+        content = {"data": {"text/html": html, "text/plain": text}, "metadata": {}}
+        self._kernel.publish("display_data", content, self._request.message)
+
     def warn(self, text: str) -> None:
         self._print("stderr", printable(text))
 

@@ -16,6 +16,7 @@ from ..model.errors import UsageError
 from ..protocol import from_client, records, to_client
 from ..protocol.jupyter import Json, error_reply
 from .cell_front import CellFront
+from .editor_code import file_variables
 from .hub_socket import HubSocket
 from .kernel_internals import KernelInternals, Request
 
@@ -23,6 +24,8 @@ T = TypeVar("T")
 ANSWER_POLL_S = 0.01
 #: A signal does not end a blocking wait.
 SIGNAL_POLL_S = 0.1
+#: Microsoft's extension offers to restart a kernel that is still busy 10 s after an interrupt.
+VSCODE_PATIENCE_S = 8
 #: The id of an exchange that shows missed output, with no cell to follow.
 BACKLOG = "backlog"
 
@@ -100,7 +103,8 @@ class Exchange:
 
     def interrupt(self) -> None:
         """From a signal handler, so it takes no lock. `wait` sends it, which is never ahead of the request."""
-        self._inbox.append(from_client.Interrupt(self.id, secrets.token_hex(4)))
+        patience_s = VSCODE_PATIENCE_S if file_variables(self._kernel.shell.user_ns) else None
+        self._inbox.append(from_client.Interrupt(self.id, secrets.token_hex(4), patience_s))
         if self._loop:
             self._loop.call_soon_threadsafe(self._wake)
 

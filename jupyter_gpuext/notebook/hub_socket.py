@@ -12,6 +12,7 @@ from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
+from ..checkpoint.debugging import never_pause
 from ..client import ensure_hub
 from ..environment.laptop import secrets, shared_environ
 from ..home import Home
@@ -61,6 +62,7 @@ class HubSocket:
         self.is_resting = False
         #: Sent again on each new connection, until `forget`. The other side drops repeats.
         self._unfinished: dict[str, dict[str, bytes]] = {}
+        self._standing: dict[str, bytes] = {}
         self._record = bytearray()
         self._unconfirmed: dict[str, int] = {}
         self._confirming: asyncio.TimerHandle | None = None
@@ -68,7 +70,7 @@ class HubSocket:
         self.cursors: dict[str, int] = {}
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="gpuext-relay", daemon=True).start()
+        never_pause(threading.Thread(target=self._run, name="gpuext-relay", daemon=True)).start()
 
     def send(self, message: FromClient, *, until_end_of: str | None = None) -> None:
         self.call_soon(self._send, encode(message), message.tag(), until_end_of)
@@ -76,6 +78,10 @@ class HubSocket:
     def keep(self, message: FromClient, *, until_end_of: str) -> None:
         """As `send`, but only on the next connection."""
         self.call_soon(self._keep, encode(message), message.tag(), until_end_of)
+
+    def stand_by(self, message: FromClient, name: str) -> None:
+        """For a setting, which each hub gets first, and which is not worth starting one for."""
+        self.call_soon(self._stand_by, encode(message), name)
 
     def forget(self, request_id: str) -> None:
         self.call_soon(self._unfinished.pop, request_id, None)
@@ -139,7 +145,7 @@ class HubSocket:
                 CLIENT_VERSION, self._relay, self.cursors, shared_environ(), secrets(self.secret_names)
             )
             self._write(encode(hello))
-            for frames in self._unfinished.values():
+            for frames in (self._standing, *self._unfinished.values()):
                 for data in frames.values():
                     self._write(data)
             if self._closed:
@@ -160,6 +166,10 @@ class HubSocket:
         if request_id:
             self._keep(data, kind, request_id)
         self._wanted.set()
+        self._write(data)
+
+    def _stand_by(self, data: bytes, name: str) -> None:
+        self._standing[name] = data
         self._write(data)
 
     def _keep(self, data: bytes, kind: str, request_id: str) -> None:

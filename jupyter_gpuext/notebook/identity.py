@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
-from ipykernel import get_connection_file
 from jupyter_core.paths import jupyter_runtime_dir
 
 from ..system import ancestor_pids, working_folder
+from .ties import kernel_id
 
 # In a notebook that logs at INFO, our request would otherwise show in a cell.
 logging.getLogger("httpx").addFilter(lambda record: "/api/sessions " not in record.getMessage())
@@ -28,7 +28,7 @@ class Identity(NamedTuple):
 
 
 def identify(shell: Any) -> Identity:
-    kernel = Path(get_connection_file()).stem.removeprefix("kernel-")
+    kernel = kernel_id()
     named = shell.user_ns.get("__vsc_ipynb_file__") or _ask_server(kernel) or os.environ.get("JPY_SESSION_NAME")
     path = Path(str(named or ""))
     # Older servers give a path relative to their root, and start the kernel beside the notebook.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from ..protocol import debugger as dap
 from ..protocol.frames import Buffer
 from ..protocol.jupyter import HEADER, PARENT
 
@@ -59,21 +60,33 @@ class KernelInternals:
         sys.stderr.flush()
         return reply
 
-    def refuse_debugger(self, reason: Callable[[], str | None]) -> None:
-        if not (original := self._kernel.control_handlers.get("debug_request")):
-            return
+    @property
+    def debugger(self) -> Any:
+        """ipykernel's own. None where debugpy is missing."""
+        return getattr(self._kernel, "debugger", None)
 
-        async def handle(stream: Any, ident: Any, message: Message) -> None:
-            content = message["content"]
-            why = reason()
-            # Editors ask for `debugInfo` unbidden, and `disconnect` must always work.
-            if not why or content.get("command") in ("debugInfo", "disconnect"):
-                await original(stream, ident, message)
-                return
-            reply = {"type": "response", "request_seq": content.get("seq"), "command": content.get("command")}
-            self._session.send(stream, "debug_reply", {**reply, "success": False, "message": why}, message, ident)
+    @property
+    def control_loop(self) -> asyncio.AbstractEventLoop:
+        loop: asyncio.AbstractEventLoop = self._kernel.control_thread.io_loop.asyncio_loop
+        return loop
 
-        self._kernel.control_handlers["debug_request"] = handle
+    def route_debugger(self, handler: Callable[[Request], Awaitable[None]]) -> None:
+        self._kernel.control_handlers[dap.REQUEST] = lambda *request: handler(Request(*request))
+
+    def publish_debug_event(self, event: Message) -> None:
+        """With no parent, or JupyterLab would take it for a cell's output and list the variables again."""
+        self._session.send(self._kernel.iopub_socket, dap.EVENT, event, ident=dap.EVENT.encode())
+
+    @contextlib.contextmanager
+    def naming(self, code: str, filename: str) -> Iterator[None]:
+        """Have that code compiled as this file."""
+        compiler = self.shell.compile
+        name_of = compiler.get_code_name
+        compiler.get_code_name = lambda raw, *more: filename if raw == code else name_of(raw, *more)
+        try:
+            yield
+        finally:
+            del compiler.get_code_name
 
     def current_request(self) -> Request:
         return Request(None, self._kernel._parent_ident["shell"], self._kernel.get_parent("shell"))

@@ -31,6 +31,11 @@ def _notebook() -> Notebook:
     return Notebook(KernelInternals(shell), HubClient())
 
 
+def route_cells() -> None:
+    """For a new kernel whose notebook was attached, before any `%gpu` line."""
+    _notebook()
+
+
 @functools.cache
 def _panel() -> Any:
     from .widget.panel import Panel  # ipywidgets takes long to import
@@ -80,6 +85,7 @@ def join(session: str, key: str, relay_id: str, at_once: bool) -> None:
     notebook = _notebook()
     register(notebook.kernel.shell)
     notebook.run_key = key
+    notebook.earlier.dismiss()
     notebook.run_relay = Relay(notebook.kernel, notebook.client.home, session, relay_id)
     if at_once:
         front = CellFront(notebook.kernel, notebook.kernel.current_request())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +13,9 @@ from ..home import Home
 from ..model.api import Backlog
 from ..model.cell_outputs import KINDS
 from ..model.errors import GpuextError
+from ..protocol import debugger as dap
 from ..protocol import from_client, jupyter, records, to_client
+from .box_debugger import BoxDebugger
 from .cells_ahead import CellsAhead
 from .comms import BoxComms
 from .exchange import BACKLOG, Exchange, Result
@@ -42,6 +45,7 @@ class Relay:
         self.ahead = CellsAhead(self._socket)
         self._hub_takes_queue = False
         self.comms = BoxComms(kernel)
+        self.debugger = BoxDebugger(kernel, self._socket)
         #: The hub's last word, once it no longer serves this relay.
         self.dismissal: to_client.Dismissed | None = None
 
@@ -55,6 +59,7 @@ class Relay:
 
     def close(self) -> None:
         self._closed = True
+        self._socket.call_soon(self.debugger.note_away)
         self._socket.close()
 
     @property
@@ -79,6 +84,21 @@ class Relay:
             if sent.is_cell and not self._kernel.is_in_subshell:
                 self.ahead.last = sent.id
             return await exchange.until_result()
+
+    async def forward_to_debugger(self, request: Request, content: Message) -> Result:
+        """On the control thread, which gets no interrupt."""
+        if self._socket.is_resting or self.has_ended:
+            return Result(declined=True)
+        sent = from_client.Request(self._kernel.plain(request.message["header"]), {}, content)
+        exchange = Exchange(self._kernel, self._socket, request, sent.id, is_cell=False, blocking=False)
+        self._exchanges[sent.id] = exchange
+        try:
+            self._socket.send(sent, until_end_of=sent.id)
+            await exchange.wait(lambda: exchange.result is not None or self.has_ended)
+            return exchange.result or Result(declined=True)
+        finally:
+            del self._exchanges[sent.id]
+            self._socket.forget(sent.id)
 
     @property
     def can_send_ahead(self) -> bool:
@@ -170,10 +190,9 @@ class Relay:
             case to_client.Ask() if cell:
                 cell.deliver(message)
             case to_client.Away():
-                for exchange in list(self._exchanges.values()):
-                    if not exchange.is_cell:
-                        exchange.deliver(Result(declined=True))
+                self._note_away()
             case to_client.Dismissed():
+                self.debugger.note_away()
                 self.dismissal = message
                 for exchange in list(self._exchanges.values()):
                     self._dismiss(exchange, message)
@@ -181,12 +200,20 @@ class Relay:
     def on_record(self, record: records.Record) -> None:
         if isinstance(record, records.Notice):
             self._warn(record.text)
+        elif isinstance(record, records.Output) and record.type == dap.EVENT:
+            self.debugger.on_event(json.loads(bytes(record.parts()[jupyter.CONTENT])))
         elif not jupyter.is_exec(record.id):
             self.ahead.in_its_turn(record.id, partial(self._show, record))
         elif isinstance(record, records.Output) and record.type in (*jupyter.COMM_TYPES, "update_display_data"):
             self._show(record)  # `exec` has changed a widget or a display, which may be the notebook's
         elif isinstance(record, records.Done) and record.reply and record.reply.get("ename") == "KernelDied":
             self._warn(str(record.reply["evalue"]))  # with the notebook's variables
+
+    def _note_away(self) -> None:
+        self.debugger.note_away()
+        for exchange in list(self._exchanges.values()):
+            if not exchange.is_cell:
+                exchange.deliver(Result(declined=True))
 
     def _end(self, message: to_client.Ended) -> None:
         if exchange := self._exchanges.get(message.id):

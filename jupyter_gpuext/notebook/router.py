@@ -8,14 +8,20 @@ import re
 from collections.abc import Callable, Iterator
 
 from ..cli.front import Front
+from ..model import hints
 from ..model.errors import GpuextError, Refused
 from ..model.text import printable
 from ..protocol import jupyter
-from . import segments
+from ..protocol.debugger import DEBUGGED_KEY
+from . import editor_code, segments
 from .cell_front import CellFront
+from .debug_sources import DebugSources, digest_of, file_of, real_path
+from .debugger import Debugger
+from .earlier_session import EarlierSession
 from .exchange import Result, run_blocking
 from .interrupts import as_usual, holding_interrupts, on_interrupt
 from .kernel_internals import KernelInternals, Message, Request
+from .laptop_debugger import LaptopDebugger
 from .relay import Relay
 from .run_all import RunAll
 from .segments import Segment
@@ -26,20 +32,25 @@ _MAY_READ_HISTORY = re.compile(
 )
 #: A front end asks for the comms of this target to learn whether the kernel is attached, and to which session.
 SESSION_TARGET = "gpuext.session"
-_DEBUGGER = "The editor's debugger cannot reach the box. Use %debug or pdb, or run `%gpu detach` first."
+#: In place of a session: it has ended or was taken over, and the next cell is going to say so.
+DISMISSED = "dismissed"
+_ATTACHES = re.compile(r"_magic\(.gpu., .\s*(attach|down|detach)\b")
 
 
 class Router:
     """Replaces the kernel's message handlers, and hands each request to the relay or back to the kernel."""
 
-    def __init__(self, kernel: KernelInternals, fetch_variables: Callable[[str, CellFront], None]) -> None:
+    def __init__(
+        self, kernel: KernelInternals, earlier: EarlierSession, fetch_variables: Callable[[str, CellFront], None]
+    ) -> None:
         """`fetch_variables` completes a `detach` that was asked for somewhere else."""
         self._kernel = kernel
+        self._earlier = earlier
         self._fetch_variables = fetch_variables
         self._placement_is_decided = False
         self.relay: Relay | None = None
-        #: While the widget attaches: how to call that off.
-        self.attaching: Callable[[], None] | None = None
+        #: While the widget attaches or detaches: that verb, and how to call it off.
+        self.moving: tuple[str, Callable[[], None]] | None = None
         self._running_here = 0
         #: The cells that went to a box, by count. The others may hold what no box should see.
         self._sent: dict[int, str] = {}
@@ -50,7 +61,8 @@ class Router:
         kernel.route("comm_info_request", self._comm_info)
         for msg_type in jupyter.COMM_TYPES:
             kernel.route(msg_type, self._comm)
-        kernel.refuse_debugger(lambda: _DEBUGGER if self.attached else None)
+        sources = DebugSources(kernel.shell.transform_cell, self._parts_of, lambda: list(self._sent.values()))
+        self._debugger = Debugger(kernel, LaptopDebugger(kernel), sources, lambda: self.relay)
 
     @property
     def attached(self) -> Relay | None:
@@ -60,17 +72,18 @@ class Router:
         if self.relay and self.relay is not relay:
             self.relay.close()
         self.relay = relay
+        self._earlier.dismiss()
 
     @contextlib.contextmanager
-    def holding_cells(self, cancel: Callable[[], None]) -> Iterator[None]:
-        """For an `attach` that no cell runs. One that ran meanwhile would leave its variables on the laptop."""
-        self.attaching = cancel
+    def holding_cells(self, verb: str, cancel: Callable[[], None]) -> Iterator[None]:
+        """For an `attach` or a `detach` that no cell runs. One that ran meanwhile would leave its variables behind."""
+        self.moving = (verb, cancel)
         try:
             if self._running_here:
-                raise Refused("A cell is running on the laptop. Attach when it has ended.")
+                raise Refused(f"A cell is running. Interrupt it, or {verb} when it has ended.", hint=hints.again())
             yield
         finally:
-            self.attaching = None
+            self.moving = None
 
     def take_over_cell(self, front: Front) -> None:
         """`attach` has just run inside an ordinary local cell, whose remaining statements belong on the box."""
@@ -91,6 +104,7 @@ class Router:
         def run_rest(reply: Message) -> None:
             if reply["status"] == "ok":
                 count = reply["execution_count"]
+                self._debugger.before_request()
                 with holding_interrupts():
                     reply.update(run_blocking(self._run(request, rest, count, blocking=True))[0], execution_count=count)
 
@@ -98,20 +112,38 @@ class Router:
 
     async def _execute(self, request: Request) -> None:
         is_cell = jupyter.is_by_user(request.message["content"])
-        cancel = self.attaching
-        if is_cell and cancel:
+        self._debugger.before_request()
+        if is_cell and (move := self.moving):
+            verb, cancel = move
             with on_interrupt(cancel):
-                while self.attaching is cancel:
+                while self.moving is move:
                     await asyncio.sleep(0.02)
-            if not self.attached:
-                reply = self._failed(request, "The notebook was not attached, so this cell did not run.")
-                self._kernel.reply(request, {**reply, "execution_count": self._kernel.shell.execution_count - 1})
-                return self._kernel.abort_queued_cells(request)
+            if verb == "attach" and not self.attached:
+                return self._refuse(request, "The notebook was not attached, so this cell did not run.")
+        if is_cell and self._earlier.is_pending and self._needs_a_place(request.message["content"]["code"]):
+            front = CellFront(self._kernel, request)
+            try:
+                self._earlier.before_cell(front)
+            except (GpuextError, KeyboardInterrupt) as error:
+                return self._refuse(request, str(error) or "Interrupted.")
+            finally:
+                front.progress("")
         self._running_here += is_cell
         try:
             return await self._place(request)
         finally:
             self._running_here -= is_cell
+
+    def _needs_a_place(self, code: str) -> bool:
+        """Whether the cell has code for the session, and does not itself say where that is."""
+        parts = self._parts_of(code) if code.strip() else []
+        says_where = any(part.is_command and _ATTACHES.search(part.code) for part in parts)
+        return not says_where and not all(part.is_command for part in parts)
+
+    def _refuse(self, request: Request, text: str) -> None:
+        reply = self._failed(request, text)
+        self._kernel.reply(request, {**reply, "execution_count": self._kernel.shell.execution_count - 1})
+        self._kernel.abort_queued_cells(request)
 
     async def _place(self, request: Request) -> None:
         kernel = self._kernel
@@ -119,17 +151,38 @@ class Router:
         code = content["code"]
         body = segments.local_body(code)
         if body is not None:
-            content["code"] = body
-            with self._keeping_local(), self._laptops_turn(content):
-                return await kernel.handle_locally(request)
-        if not self.relay:
+            with self._keeping_local(), self._laptops_turn(content), self._running_on_laptop(request):
+                return await self._run_body(request, body)
+        if not jupyter.is_by_user(content) and self._debugger.is_on and editor_code.is_needless(code):
+            content["code"] = ""
             return await kernel.handle_locally(request)
+        if not jupyter.is_by_user(content) and editor_code.is_for_laptop(code):
+            return await kernel.handle_locally(request)
+        if not self.relay:
+            with self._running_on_laptop(request):
+                return await kernel.handle_locally(request)
         parts = self._parts_of(code)
         if all(part.is_command for part in parts):
             with self._laptops_turn(content):
                 return await kernel.handle_locally(request)
         with holding_interrupts():
             return await self._answer(request, parts)
+
+    async def _run_body(self, request: Request, body: str) -> None:
+        """Of a `%%local` cell. The editor's breakpoints have the name and the lines of the whole cell."""
+        content = request.message["content"]
+        cell = content["code"]
+        content["code"] = body
+        with contextlib.ExitStack() as meanwhile:
+            if self._debugger.is_on and not body.lstrip().startswith("%%"):
+                content["code"] = "\n" * cell[: len(cell) - len(body)].count("\n") + body
+                meanwhile.enter_context(self._kernel.naming(content["code"], file_of(digest_of(cell))))
+            await self._kernel.handle_locally(request)
+
+    def _running_on_laptop(self, request: Request) -> contextlib.AbstractContextManager[None]:
+        if not self._debugger.is_on or not jupyter.is_by_user(request.message["content"]):
+            return contextlib.nullcontext()
+        return self._debugger.running_here(CellFront(self._kernel, request).warn)
 
     def _parts_of(self, code: str) -> list[Segment]:
         """A `%%local` cell has none."""
@@ -215,6 +268,11 @@ class Router:
     def _notes_for(self, content: Message, count: int) -> Message:
         """A new box lacks the earlier cells. It gets them when it may need them, which spares the checkpoints."""
         notes: Message = {jupyter.COUNT_KEY: count}
+        if files := editor_code.file_variables(self._kernel.shell.user_ns):
+            notes[jupyter.FILES_KEY] = {name: real_path(path) for name, path in files.items()}
+        if self._debugger.is_on:
+            self._debugger.tell_box()
+            notes[DEBUGGED_KEY] = True
         if jupyter.is_by_user(content) and content["code"].strip():
             if _MAY_READ_HISTORY.search(content["code"]):
                 notes[jupyter.HISTORY_KEY] = [self._sent.get(earlier, "") for earlier in range(count)]
@@ -226,7 +284,8 @@ class Router:
             with on_interrupt(as_usual):
                 if not part.is_command and self.relay and (refusal := self._leave(request)):
                     return self._failed(request, refusal)
-                with self._keeping_local():
+                debugged = contextlib.nullcontext() if part.is_command else self._running_on_laptop(request)
+                with self._keeping_local(), debugged:
                     return await self._kernel.run_locally(part.code, request.message["content"])
         except KeyboardInterrupt:
             return self._failed(request, "Interrupted.", "KeyboardInterrupt")
@@ -282,11 +341,18 @@ class Router:
         target = request.message["content"].get("target_name")
         relay = self.attached
         comms = self._kernel.comms(target)
-        if relay and target == SESSION_TARGET:
-            comms[relay.session] = {"target_name": target}
+        if target == SESSION_TARGET:
+            about = {"target_name": target, "is_new_kernel": not self.relay}
+            comms |= dict.fromkeys(filter(None, [self._session_of_next_cell()]), about)
         elif relay:
             comms |= ((await relay.forward(request)).reply or {}).get("comms", {})
         self._kernel.reply(request, {"status": "ok", "comms": comms})
+
+    def _session_of_next_cell(self) -> str | None:
+        if not self.relay:
+            return info.id if (info := self._earlier.next_session()) else None
+        dismissal = self.relay.dismissal
+        return self.relay.session if not dismissal else None if dismissal.detached else DISMISSED
 
     async def _comm(self, request: Request) -> None:
         relay = self.attached

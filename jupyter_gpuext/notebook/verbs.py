@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..checkpoint.load import Loaded
+from ..cli import grammar
 from ..cli.front import Front
 from ..cli.json_output import PartialFailure
+from ..cli.offer_table import offer_table
 from ..cli.verbs import Report, Verbs
 from ..client import HubClient
 from ..environment import laptop
@@ -19,12 +21,16 @@ from ..model.errors import Refused
 from ..model.states import State
 from ..model.text import counted, some, with_reasons
 from ..project import project_of
+from ..protocol.jupyter import is_by_user
 from ..settings import Settings, resolve
 from ..system import working_folder
-from . import parcels
+from . import parcels, ties
+from .cell_front import CellFront
+from .earlier_session import EarlierSession
 from .exchange import run_blocking
 from .identity import Identity, identify
 from .kernel_internals import KernelInternals
+from .offers_html import offers_html
 from .relay import Relay
 from .router import Router
 
@@ -35,14 +41,21 @@ class Notebook:
 
     kernel: KernelInternals
     client: HubClient
+    earlier: EarlierSession = field(init=False)
     router: Router = field(init=False)
     #: Under `gpuext run`: the session's key, and a relay for the session that the command itself attached.
     run_key: str | None = None
     run_relay: Relay | None = None
 
     def __post_init__(self) -> None:
+        found = ties.find(self.client.home, self.kernel.shell)
+        self.earlier = EarlierSession(
+            self.client, found, self.identity, lambda front: NotebookVerbs(self, front).rejoin()
+        )
         self.router = Router(
-            self.kernel, lambda session, front: front.warn(NotebookVerbs(self, front).bring_home(session)[0])
+            self.kernel,
+            self.earlier,
+            lambda session, front: front.warn(NotebookVerbs(self, front).bring_home(session)[0]),
         )
 
     def identity(self) -> Identity:
@@ -66,7 +79,26 @@ class NotebookVerbs(Verbs):
             self._router.relay.show_notices(self.warn)
         super().perform(args)
 
-    def attach(self, args: Namespace) -> Report:
+    def offers(self, args: Namespace) -> Report:
+        if args.json or not isinstance(self.front, CellFront):
+            return super().offers(args)
+        found = self.find_offers(args)
+        text = offer_table(found, args.hours, self.program, everything=args.all)
+        self.front.say_html(offers_html(found, args.hours, everything=args.all), text)
+        return Report(None, "")
+
+    def rejoin(self) -> None:
+        """Before the first cell of a new kernel. As after any restart, the namespace is empty."""
+        outcome = self.attach(grammar.parse(["attach"], in_notebook=True), as_wake=True).data
+        assert isinstance(outcome, api.Outcome) and outcome.session and isinstance(self.front, CellFront)
+        info = outcome.session
+        place = info.offer.gpu if info.offer else info.target
+        text = f"The kernel is new, and cells go on running on {place} ({info.box_id})."
+        if info.earlier:
+            text += f" Resume brings back the {counted(len(info.earlier.variables), 'variable')} from before."
+        self.front.conclude(text)
+
+    def attach(self, args: Namespace, *, as_wake: bool = False) -> Report:
         relay = self._router.attached
         home = self.client.home
         if self._notebook.run_relay and not self._notebook.run_relay.has_ended:
@@ -79,6 +111,7 @@ class NotebookVerbs(Verbs):
             request,
             notebook=who.notebook,
             kernel=who.kernel,
+            as_wake=as_wake,
             relay=relay.id if relay else secrets.token_hex(8),
         )
         folder = self._folder_for(request)
@@ -113,7 +146,12 @@ class NotebookVerbs(Verbs):
             relay = Relay(self._notebook.kernel, home, outcome.session.id, request.relay)
         relay.name_secrets(outcome.session.secrets)
         self._router.use(relay)
-        self._router.take_over_cell(self.front)
+        is_in_cell = isinstance(self.front, CellFront) and not as_wake
+        is_typed = is_in_cell and is_by_user(self._notebook.kernel.current_request().message["content"])
+        if not self._notebook.run_key:
+            ties.note(home, ties.Tie(relay.session, who.kernel, is_by_click=not is_typed), who.notebook)
+        if is_in_cell:
+            self._router.take_over_cell(self.front)
         if not outcome.backlog:
             relay.start()
             return self.report(outcome)
@@ -134,6 +172,10 @@ class NotebookVerbs(Verbs):
         return info
 
     def detach(self, args: Namespace) -> Report:
+        if not self._router.relay and (waiting := self._notebook.earlier.next_session()):
+            ties.forget(self.client.home, waiting.id)
+            self._router.use(None)
+            return self.report(api.Outcome(f"Cells run on the laptop. The session {waiting.name} keeps its variables."))
         if not (relay := self._router.relay):
             raise Refused("This notebook is not attached, so its cells already run on the laptop.")
         if relay.dismissal and not relay.dismissal.detached:
@@ -152,6 +194,7 @@ class NotebookVerbs(Verbs):
         newest = outcome.session and outcome.session.checkpoint
         is_current = loaded is not None and newest is not None and newest.id == request.loaded
         text, names = self.bring_home(relay.session, loaded if is_current else None)
+        ties.forget(self.client.home, relay.session)
         self._router.use(None)
         return self.report(replace(outcome, message=f"{outcome.message} {text}", variables=names))
 
@@ -178,6 +221,7 @@ class NotebookVerbs(Verbs):
         report = super().down(args)
         relay = self._router.relay
         if relay and self.client.session(relay.session).state is State.ENDED:
+            ties.forget(self.client.home, relay.session)
             self._router.use(None)
             return report._replace(
                 text=f"{report.text}\nCells run on the laptop again, with the variables that it had."
@@ -197,18 +241,18 @@ class NotebookVerbs(Verbs):
         return str(Path(who.notebook).parent) if who.notebook else working_folder() or self._shell.starting_dir
 
     def sessions_in_view(self, args: Namespace) -> list[api.SessionInfo]:
-        return self.client.sessions(everything=True) if args.all else self._own(or_ended=False)
+        return self.client.sessions(everything=True) if args.all else self.own_sessions(or_ended=False)
 
     def session(self, args: Namespace, *, or_ended: bool = False) -> str:
         if args.session:
             return str(args.session)
         if relay := self._router.attached:
             return relay.session
-        if not (own := self._own(or_ended=or_ended)):
+        if not (own := self.own_sessions(or_ended=or_ended)):
             raise self.no_session("This notebook has no session.")
         return own[0].id
 
-    def _own(self, *, or_ended: bool) -> list[api.SessionInfo]:
+    def own_sessions(self, *, or_ended: bool) -> list[api.SessionInfo]:
         if relay := self._router.attached:
             return [self.client.session(relay.session)]
         who = self._notebook.identity()

@@ -119,7 +119,7 @@ class GuardStatus(Message):
 
     active_s_ago: float | None
     working: bool
-    #: A cell waits for `input()`.
+    #: A cell waits for `input()`, or is paused in the debugger.
     asking: bool
     #: All work is off the box.
     safe: bool

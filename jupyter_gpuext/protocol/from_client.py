@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from ..model.errors import ProtocolError
 from . import CLIENT_VERSION, frames, jupyter
+from .debugger import DebugSetup
 from .jupyter import Json
 from .messages import Body, HubNote, Message, checked, from_frame
 
@@ -73,6 +74,8 @@ class Interrupt(HubNote, tag="interrupt"):
     id: str
     #: New for each interrupt, so that one which is sent again has no second effect.
     token: str
+    #: If the box still cannot be told after so many seconds, the hub ends the request without it.
+    patience_s: Annotated[float, Meta(ge=0, le=3600)] | None = None
 
 
 class Answer(HubNote, tag="answer"):
@@ -117,7 +120,7 @@ class Behind(Message, tag_field="kind", tag="behind"):
     end_after: tuple[str, Ending] | None = None
 
 
-FromClient = Hello | Request | Interrupt | Answer | PromptAnswer | Ack | Replay | Behind
+FromClient = Hello | Request | Interrupt | Answer | PromptAnswer | Ack | Replay | Behind | DebugSetup
 _TAGS = {message_type.tag() for message_type in get_args(FromClient)}
 
 
@@ -166,8 +169,9 @@ class _Header(Struct):
     username: str | None = None
 
 
-class _Metadata(Struct, rename={"count": jupyter.COUNT_KEY}):
+class _Metadata(Struct, rename={"count": jupyter.COUNT_KEY, "files": jupyter.FILES_KEY}):
     count: Annotated[int, Meta(ge=0, le=MAX_EXECUTION_COUNT)] | None = None
+    files: dict[str, str] = {}
 
 
 class _Execution(Struct):

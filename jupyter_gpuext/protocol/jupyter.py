@@ -17,6 +17,8 @@ COUNT_KEY = "gpuext_count"
 HISTORY_KEY = "gpuext_history"
 #: Likewise, where the code is only a part of a cell: the `source_crc` of the whole.
 SOURCE_KEY = "gpuext_source"
+#: Likewise: the laptop's paths that the editor has put into `__file__` and its kin, by name.
+FILES_KEY = "gpuext_files"
 #: And from the editor, its id of the cell.
 CELL_ID_KEY = "cellId"
 #: The parts of a Jupyter message in a record's body. Any binary buffers follow.

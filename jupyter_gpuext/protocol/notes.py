@@ -1,4 +1,4 @@
-"""The notes on the link between the hub and the agent. The hub also passes on three of `from_client.py`."""
+"""The notes on the link between the hub and the agent. The hub also passes on four of the client's."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ class Configure(HubNote, tag="configure"):
     start: str = ""
     save_loops: str = "on"
     webhook: Webhook | None = None
+
+
+class LaptopFolder(HubNote, tag="laptop_folder"):
+    """The project's path on the laptop."""
+
+    path: str
 
 
 class Follow(HubNote, tag="follow"):

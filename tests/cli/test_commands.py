@@ -39,7 +39,7 @@ def test_every_verb_has_help_and_json(verb):
         ("frobnicate2", "Unknown verb 'frobnicate2'. See"),
         ("--json status", "The verb comes before its flags."),
         ("attach RTX 4090", 'Did you mean "RTX 4090", in quotes?'),
-        ("offers a100 80gb", 'Did you mean "a100 80gb", in quotes?'),
+        ("offers h100 sxm", 'Did you mean "h100 sxm", in quotes?'),
         ("attach A100 extra", "Unrecognized arguments: extra. See"),
         ("attach A100 -spot", "Did you mean --spot?"),
         ("attach A100 max_price=2", "Did you mean --max-price?"),
@@ -59,6 +59,12 @@ def test_wrong_usage(line, expected):
     with pytest.raises(UsageError) as error:
         grammar.parse(line.split(), in_notebook=False)
     assert expected in str(error.value)
+
+
+@pytest.mark.parametrize("size", ["80", "80gb"])
+def test_a_gpus_size_may_be_a_word_of_its_own(size):
+    assert grammar.parse(["offers", "a100", size], in_notebook=False).gpu == f"a100 {size}"
+    assert grammar.parse(["attach", "a100", size, "--spot"], in_notebook=False).target == f"a100 {size}"
 
 
 def test_a_magics_line_keeps_backslashes_and_drops_a_comment():

@@ -72,6 +72,13 @@ def wish(text):
     return parse_target(text).wish
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("a100 80", "A100-80GB"), ("A100-40", "A100-40GB"), ("h100 sxm 80", "H100-SXM-80GB")]
+)
+def test_a_size_needs_no_unit(typed, meant):
+    assert wish(typed) == wish(meant)
+
+
 def test_each_model_matches_itself_and_no_other():
     for name in MODELS:
         for typed in (name, name.lower(), name.upper()):
@@ -170,13 +177,15 @@ def test_the_filter_that_emptied_the_list_is_named():
     offers = [offer("0.90", secure=False), offer("1.20"), offer("0.40", spot=True)]
     rules = Filters(1, secure=True, max_price=Decimal(1)).rules()
     assert not narrow(offers, rules)
-    assert why_none("A100", offers[1:2], rules) == (
+    assert str(why_none("A100", offers[1:2], rules)) == (
         "No offer for A100 passes --max-price 1.00. Without it, the cheapest is A100 40GB on vast at 1.20 USD an hour. "
         "Raise it."
     )
-    assert "passes --secure. Without it, the cheapest is A100 40GB on vast at 0.90" in why_none("A100", offers, rules)
-    assert "Add --spot" in why_none("A100", offers[2:], rules)
-    assert "passes --secure and --max-price 1.00." in why_none("A100", [offer("3", secure=False)], rules)
+    assert "passes --secure. Without it, the cheapest is A100 40GB on vast at 0.90" in str(
+        why_none("A100", offers, rules)
+    )
+    assert "Add --spot" in str(why_none("A100", offers[2:], rules))
+    assert "passes --secure and --max-price 1.00." in str(why_none("A100", [offer("3", secure=False)], rules))
 
 
 def test_minimums_that_hold_only_where_reported():

@@ -308,11 +308,6 @@ def test_no_output_is_dropped_while_the_agent_stalls(box):
     assert len(cell.of("display_data")) == 2500
 
 
-def test_the_editors_debugger_refuses_clearly(box):
-    reply = box.control("debug_request", type="request", seq=1, command="initialize", arguments={})
-    assert not reply["success"] and "%debug" in reply["message"]
-
-
 def test_a_verb_inside_code_for_the_box_is_refused(box):
     assert "a line of its own" in box.fail("for _ in range(2):\n    %gpu checkpoint").error
 

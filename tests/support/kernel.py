@@ -59,6 +59,7 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(90)
         self.cells = {}
+        self.debug_events = []
 
     def start(self, code, **options):
         return self._track(self.client.execute(code, **options))
@@ -153,6 +154,9 @@ class Kernel:
         return self.cells[msg_id]
 
     def _file(self, message):
+        if message["msg_type"] == "debug_event":
+            self.debug_events.append(message["content"])
+            return
         if not (cell := self.cells.get(message["parent_header"].get("msg_id"))):
             return
         if message["msg_type"] == "status":

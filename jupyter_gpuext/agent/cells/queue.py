@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ...link.tasks import Changes, Tasks
 from ...model.errors import GpuextError
+from ...protocol import debugger as dap
 from ...protocol import jupyter
 from ...protocol.frames import split_body
 from ...protocol.from_client import Answer, Interrupt, Request
@@ -24,20 +25,14 @@ from ...system import read_marker, write_marker
 from ..layout import Layout
 from ..output.journal import ENDS_CELL, FILES_CHANGED
 from ..output.sender import OutputSender
+from .debug_requests import DebugRequests
 from .kernel_process import KernelProcess, Message
 from .waiting import WaitingCells
 
 REMEMBERED_REQUESTS = 10_000
 #: An interrupt can land between the kernel's handlers, which then go idle without a reply.
 REPLY_GRACE_S = 2.0
-_NOT_OUTPUT = (
-    "status",
-    "execute_input",
-    "iopub_welcome",
-    "shutdown_reply",
-    "debug_event",
-    jupyter.COMM_HANDLED,
-)
+_NOT_OUTPUT = ("status", "execute_input", "iopub_welcome", "shutdown_reply", jupyter.COMM_HANDLED)
 
 
 class Observer(Protocol):
@@ -103,6 +98,7 @@ class CellQueue:
         #: The newest cell, unless the queue has been stopped since. Only that one may be followed.
         self.last_cell: str | None = None
         self.changes = Changes()
+        self.debugger = DebugRequests(layout, output, self._end)
         self.queue: deque[Request] = deque()
         self.requests_seen = 0
         #: The user's cell that is queued or running.
@@ -114,7 +110,7 @@ class CellQueue:
 
     @property
     def is_asking(self) -> bool:
-        return self._question is not None
+        return self._question is not None or (self.debugger.is_paused and not self.debugger.is_evaluating)
 
     @property
     def running_cell(self) -> Request | None:
@@ -146,7 +142,9 @@ class CellQueue:
         self._seen[request_id] = None
         if len(self._seen) > REMEMBERED_REQUESTS:
             self._seen.popitem(last=False)
-        if request.after is None:
+        if request.type == dap.REQUEST:
+            self._ask_debugger(request)
+        elif request.after is None:
             if request.is_cell:
                 self.clear_waiting()
                 self._waiting.forget()
@@ -207,6 +205,12 @@ class CellQueue:
         """For a new kernel on the laptop, since the one that was asked has died."""
         if self._question:
             self._ask(self._question)
+        if self.debugger.is_paused and self.cell:
+            self._output.notice("The cell is paused at a breakpoint. Go on in the debugger, or interrupt it.")
+            self.debugger.repeat_stop()
+
+    def set_up_debugger(self, setup: dap.DebugSetup) -> None:
+        self.debugger.set_up(setup, self._ready_kernel)
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[KernelProcess]:
@@ -238,6 +242,16 @@ class CellQueue:
         """A loop that is being held stays on record as running, so that the next boot takes it up."""
         self._running.clear()
         await self.kill_kernel(expected=True)
+
+    @property
+    def _ready_kernel(self) -> KernelProcess | None:
+        return self._kernel if self._kernel and not self._kernel.cause else None
+
+    def _ask_debugger(self, request: Request) -> None:
+        self.requests_seen += 1
+        if request.content.get("command") in dap.EVALUATING and not self.cell:
+            self._observer.variables_touched(False)
+        self.debugger.send(request, self._ready_kernel)
 
     def _begin(self, cell: Request) -> None:
         self.cell = cell.id
@@ -299,6 +313,9 @@ class CellQueue:
         running = self._running.get(message.parent)
         if message.channel == "stdin":
             self._ask(message)
+        elif message.type in (dap.EVENT, "debug_reply"):
+            self.debugger.on_message(message)
+            self.changes.notify()
         elif message.channel == "iopub" and message.type not in _NOT_OUTPUT:
             self._output.output(message.parent, message.type, message.parts)
         elif running:
@@ -383,6 +400,7 @@ class CellQueue:
         running = self._running
         self._running = {}
         self._question = None
+        self.debugger.kernel_ended(text)
         for request_id in running:
             self._end(Done.failure(request_id, name, text), ENDS_CELL | FILES_CHANGED)
 

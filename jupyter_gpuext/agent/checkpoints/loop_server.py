@@ -78,15 +78,19 @@ class LoopServer:
                 self._layout.loop_order.symlink_to(order)  # a link needs no room on a full disk
 
     async def halt(self) -> None:
-        """Has the running cell save and end, if it can."""
+        """Has the running cell save and end, if it can. One that is paused is not made to go past its breakpoint."""
         cells = self._cells
         cell = cells.cell
         if not cell:
             return
+
+        def is_over() -> bool:
+            return cells.cell != cell or cells.debugger.is_paused
+
         self.order(HALT)
-        await cells.changes.until(lambda: cells.cell != cell or self._is_save_coming is not None, ANSWER_S)
+        await cells.changes.until(lambda: is_over() or self._is_save_coming is not None, ANSWER_S)
         if self._is_save_coming or (self._is_save_coming is None and self.is_looping):
-            await cells.changes.until(lambda: cells.cell != cell or self._is_save_coming is False, HALT_S)
+            await cells.changes.until(lambda: is_over() or self._is_save_coming is False, HALT_S)
         self.order(None)
 
     def request_of_last_boot(self) -> Request | None:

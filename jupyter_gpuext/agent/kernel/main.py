@@ -31,12 +31,24 @@ from ...environment import on_import
 from ...model.errors import GpuextError, UsageError
 from ...protocol import kernel
 from ...protocol.checkpoints import Loaded
+from ...protocol.debugger import DEBUGGED_KEY
 from ...protocol.envelope import Envelope, encode_error, encode_reply
 from ...protocol.frames import read_frame
-from ...protocol.jupyter import COMM_HANDLED, COMM_TYPES, COUNT_KEY, HISTORY_KEY, is_exec, setup_body
+from ...protocol.jupyter import (
+    COMM_HANDLED,
+    COMM_TYPES,
+    COUNT_KEY,
+    FILES_KEY,
+    HISTORY_KEY,
+    is_by_user,
+    is_exec,
+    setup_body,
+)
 from ..layout import Layout
 from ..nodes.ray_import import RayImportHook
 from . import conda_magic, history
+from .debugger import BoxDebugger
+from .laptop_paths import LaptopPaths
 from .loop_hosts import KernelHost
 from .off_the_record import off_the_record
 from .own_copy import OwnCopy
@@ -54,6 +66,8 @@ class BoxKernel(IPythonKernel):
     shell: Any
     variables: Variables
     start_folder: StartFolder
+    laptop_paths: LaptopPaths
+    box_debugger: BoxDebugger
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)  # type: ignore[no-untyped-call]
@@ -65,6 +79,7 @@ class BoxKernel(IPythonKernel):
         self.shell.register_magic_function(_on_the_wrong_side, "cell", "local")
         conda_magic.install(self.shell)
         self._notebooks_request: dict[str, Any] | None = None
+        self._editors_files: dict[str, str] = {}
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         self.start_folder.enter()
@@ -76,12 +91,26 @@ class BoxKernel(IPythonKernel):
             parent["content"]["code"] = body
         self.variables.setup.is_next = body is not None
         is_of_exec = is_exec(parent["header"]["msg_id"])
-        with off_the_record(self.shell, parent["content"]["code"]) if is_of_exec else contextlib.nullcontext():
+        self._take_editors_files(parent["metadata"].pop(FILES_KEY, {}))
+        with contextlib.ExitStack() as meanwhile:
+            if is_of_exec:
+                meanwhile.enter_context(off_the_record(self.shell, parent["content"]["code"]))
+            elif is_by_user(parent["content"]):
+                meanwhile.enter_context(self.box_debugger.cell(is_debugged=parent["metadata"].pop(DEBUGGED_KEY, False)))
             await super().execute_request(stream, ident, parent)  # type: ignore[no-untyped-call]
         if not is_of_exec:
             self._notebooks_request = parent
         elif self._notebooks_request:  # what the notebook's threads print goes to its cell again
             self.shell.set_parent(self._notebooks_request)
+
+    async def do_debug_request(self, msg: dict[str, Any]) -> dict[str, Any]:
+        return await self.box_debugger.answer(msg)
+
+    def _take_editors_files(self, files: dict[str, str]) -> None:
+        """Only those that are new, since a cell may have set its own."""
+        for name, path in files.items() - self._editors_files.items():
+            self.shell.user_ns[name] = self.laptop_paths.on_box(path)
+        self._editors_files |= files
 
     def _reporting(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         """A comm message has no reply, and no idle status either if it is handled while a cell awaits."""
@@ -219,6 +248,8 @@ def main(connection_file: str, side_fd: str) -> None:
     variables.background.install()
     BoxKernel.variables = variables
     BoxKernel.start_folder = StartFolder(shell, layout)
+    BoxKernel.laptop_paths = LaptopPaths(layout)
+    BoxKernel.box_debugger = BoxDebugger(app.kernel, layout)
     RayImportHook(layout).install()
     download_notes.install()
     _add_torchrun(shell, variables, layout)

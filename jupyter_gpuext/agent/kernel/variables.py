@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from ...checkpoint.debugging import untraced
 from ...checkpoint.load import Loaded, load
 from ...checkpoint.pickling.namespace import drop_variables, user_variables
 from ...checkpoint.save import save
@@ -59,6 +60,7 @@ class Saver:
         """A host keeps its caches from one box to the next."""
         return self._places.in_caches(manifest.named_files) if self._layout.plan["is_rented"] else {}
 
+    @untraced()
     def save_all(
         self, variables: Mapping[str, Any], whole: bool, should_abandon: Callable[[], bool] = lambda: False
     ) -> Manifest:
@@ -77,6 +79,7 @@ class Saver:
         self.sources.stamp(manifest, should_abandon)
         return manifest
 
+    @untraced()
     def load(self, manifest: Manifest) -> Loaded:
         notices: list[str] = []
         self.sources.adopt(manifest)

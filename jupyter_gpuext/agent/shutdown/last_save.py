@@ -25,6 +25,10 @@ from ..runs.detached_run import DetachedRun
 #: How long an interrupted cell has to end.
 INTERRUPT_S = 10
 SAVE_S = 600
+_PAUSED = (
+    "The cell is interrupted where it is paused in the debugger. The notebook's variables are saved as they are now, "
+    "but not the local ones of the functions that it is in."
+)
 
 
 class LastSave:
@@ -128,6 +132,8 @@ class LastSave:
         self._cells.clear_waiting()
         self._scheduler.cut_cell = self._cells.cell
         await self._loops.halt()
+        if self._cells.cell and self._cells.debugger.is_paused:
+            self._output.notice(_PAUSED)
 
     async def _halt_now(self, call: calls.HaltCell) -> None:
         self._run.pause()

@@ -26,7 +26,7 @@ from .setting import Setting
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 #: They are loaded by other means, or belong to one side.
-_OWN_EXTENSIONS = ("autoreload", "storemagic", "jupyter_gpuext")
+_OWN_EXTENSIONS = ("autoreload", "storemagic", "jupyter_gpuext", "jupyter_gpuext.notebook.kernel_start")
 #: They follow the backend, which each machine chooses.
 _OF_THE_BACKEND = ("backend", "backend_fallback", "interactive")
 _KERNEL_ALIASES = (("clear", "clear"), ("more", "more"), ("less", "less"), ("man", "man"))

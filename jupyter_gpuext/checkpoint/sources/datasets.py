@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...model.text import last_lines
+from ...system import undebugged_children
 from ..storage.manifest import Source
 from .caches import hub_caches
 from .downloads import Unavailable
@@ -61,7 +62,7 @@ class Build:
         self._is_given_up = False
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TQDM_DISABLE": "1"}
         quiet["GPUEXT_BACKGROUND"] = "1"  # or a sleep would take it for a job of the user, and ask
-        with open(self._said, "wb") as said:
+        with open(self._said, "wb") as said, undebugged_children():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BUILD, *build_key(source), self._cache.name],
                 stdin=subprocess.DEVNULL,

@@ -12,6 +12,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 from ...model.api import Event
 from ...model.errors import GpuextError, NotFound
 from ...protocol import from_client, to_client
+from ...protocol.debugger import DebugSetup
 from ...protocol.frames import MAX_BODY_BYTES
 from ...protocol.jupyter import is_exec
 from ...protocol.messages import encode
@@ -114,6 +115,8 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
                 supervisor.cells.submit(message)
                 if message.is_cell:
                     self._hub.events.repeat_prompts(session.record.id)
+            case DebugSetup():
+                session.requests.set_up_debugger(message)
             case from_client.Behind():
                 session.requests.note_behind(message)
             case from_client.Ack():
@@ -135,7 +138,8 @@ class CellsSocket(WebSocketHandler, JupyterHandler):  # type: ignore[misc]
             return
         if event.type in ("progress", "notice") and not waiting_caller():
             text = event.text or ""
-            self._send_now(to_client.Progress(text) if event.type == "progress" else to_client.Notice(text))
+            is_passing = event.type == "progress" or event.is_routine
+            self._send_now(to_client.Progress(text) if is_passing else to_client.Notice(text))
         elif event.prompt and not self._hub.events.has_own_caller(event):
             self._send_now(to_client.Ask(event.prompt) if event.type == "prompt" else to_client.Answered(event.prompt))
         if event.type == "warning" and session.cell and not is_exec(session.cell):

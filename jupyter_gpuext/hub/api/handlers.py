@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -82,10 +83,13 @@ class RouteHandler(HubHandler):
         query = {name: value for name in route.query if (value := self.get_query_argument(name, None, strip=False))}
         streaming = route.returns is api.Outcome and api.EVENT_LINES in self.request.headers.get("Accept", "")
         caller = Caller(is_streaming=streaming)
+        asked: list[api.Event] = []
 
         def on_event(event: api.Event) -> None:
             is_for_caller = event.session == caller.session if event.session else current_caller.get() is caller
-            if is_for_caller and event.type in ("progress", "notice", "prompt", "answered"):
+            # An open question is published again for each command that comes after it.
+            if is_for_caller and event.type in ("progress", "notice", "prompt", "answered") and event not in asked:
+                asked.extend([event] * (event.type == "prompt"))
                 self.send_now(msgspec.json.encode(event) + b"\n")
 
         with contextlib.ExitStack() as stack:
@@ -109,6 +113,8 @@ class RouteHandler(HubHandler):
             for text in caller.warnings * streaming:
                 self.write(msgspec.json.encode(api.Event("warning", caller.session, text)) + b"\n")
             info = result.info
+            if info.code == "needs_consent" and info.hint and caller.has_said_no:
+                info.hint = replace(info.hint, steps=())
             self.set_status(200 if streaming else result.http_status)
             result = api.Event("error", caller.session, error=info) if streaming else info
         elif streaming:

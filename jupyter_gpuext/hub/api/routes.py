@@ -14,6 +14,7 @@ from typing import Any
 from ... import __version__
 from ...model import api
 from ...model.cost import CostReport
+from ...model.errors import UsageError
 from ...model.states import AT_REST, State
 from ...model.units import parse_duration, parse_money
 from ...providers.base import Access
@@ -86,6 +87,7 @@ async def _stop(call: Call) -> api.HubInfo:
 async def _sessions(call: Call) -> list[api.SessionInfo]:
     sessions = call.hub.sessions
     await sessions.follow_folders(call.hints, also_ended="key" in call.params)
+    await call.hub.notebooks.follow(call.params.get("key"))
     found = sessions.records
     if "key" in call.params:
         found = list(filter(None, [sessions.of_notebook(call.params["key"], call.params.get("kernel"))]))
@@ -99,7 +101,17 @@ async def _sessions(call: Call) -> list[api.SessionInfo]:
 async def _session(call: Call) -> api.SessionInfo:
     session = call.lifecycle().session
     await session.folder.follow(call.hints)
+    await call.hub.notebooks.follow()
     return (await list_sessions(call.hub, [session.record]))[0]
+
+
+async def _notebook_moved(call: Call) -> api.SessionInfo:
+    key = call.params.get("key", "")
+    if not (os.path.isabs(key) and os.path.isfile(key)):
+        raise UsageError("There is no such notebook. Give its full path as `key`.")
+    await call.lifecycle().session.folder.follow([Path(key).parent])
+    call.hub.notebooks.move(call.lifecycle().session.record, key)
+    return await _session(call)
 
 
 async def _logs(call: Call) -> list[api.LogLine]:
@@ -150,7 +162,10 @@ async def _providers(call: Call) -> list[api.ProviderInfo]:
 
 async def _login(call: Call) -> api.Outcome:
     hub = call.hub
-    return await login.login(hub.fleet.providers, call.params["provider"], call.body, call.access(), hub.report)
+    outcome = await login.login(hub.fleet.providers, call.params["provider"], call.body, call.access(), hub.report)
+    with contextlib.suppress(OSError):
+        hub.home.keys_changed.touch(0o600)
+    return outcome
 
 
 @contextlib.asynccontextmanager
@@ -215,6 +230,15 @@ ROUTES = [
         cancellable=True,
     ),
     Route("GET", "/sessions/{session}", "One session, by name or id", _session, api.SessionInfo),
+    Route(
+        "POST",
+        "/sessions/{session}/notebook",
+        "Say that an editor has renamed its notebook, or has saved it as another and kept the kernel",
+        _notebook_moved,
+        api.SessionInfo,
+        api.Action,
+        query=("key",),
+    ),
     Route("GET", "/sessions/{session}/logs", "Its log", _logs, list[api.LogLine]),
     Route(
         "GET",
@@ -268,6 +292,7 @@ ROUTES = [
     _verb("trash", "List what boxes deleted or overwrote, or restore it", files.trash, None, api.TrashRequest),
     _verb("files", "List the box's own files, or fetch some", own_files.files, None, api.FilesRequest),
     _verb("sync", "Flush the folder, and list conflicts", files.sync, Intent.USE),
+    _verb("conflict", "Keep one of a conflict's two files", files.settle_conflict, None, api.ConflictRequest),
     _verb("forward", "Reach a port of the box from the laptop's loopback", forward, None, api.ForwardRequest),
     _verb("detach", "Save the work and dismiss the notebook", detach, Intent.USE, api.DetachRequest),
     _verb("down", "Save the work, release the box, end the session", down, Intent.END),

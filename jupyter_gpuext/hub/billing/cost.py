@@ -38,9 +38,9 @@ def cost_report(
     cells: dict[tuple[str, str, str], Spend] = defaultdict(Spend)
     steps: dict[str, int] = {}
     unseen: list[Span] = []
-    for span in spans.all():
-        if session not in (None, span.session) or not (span.price or span.volume_price):
-            continue
+    priced = [span for span in spans.all() if session in (None, span.session) and (span.price or span.volume_price)]
+    names = _told_apart(names, [span.session for span in priced])
+    for span in priced:
         if span.kind == "compute":
             steps[span.provider] = span.step_s
             unseen += [span] * (span.most_s is not None and span.began + span.most_s > since)
@@ -69,6 +69,12 @@ def cost_report(
         None if purchase_price is None else _rent_or_buy(overall, (now - first) / 86400, float(purchase_price)),
         range=_range(overall.total, unseen, since, now) if unseen else None,
     )
+
+
+def _told_apart(names: Mapping[str, str], sessions: list[str]) -> dict[str, str]:
+    """Of sessions with one name, the last keeps it, and each other gets its id too."""
+    last = {names.get(one): one for one in sessions}
+    return {one: name if last.get(name, one) == one else f"{name} ({one})" for one, name in names.items()}
 
 
 def _range(total: float, unseen: list[Span], since: float, now: float) -> Range:

@@ -16,7 +16,7 @@ class IdleClock:
         #: When the user last did something through the hub.
         self.used_at = time.monotonic() - idle_for_s
         self._worked_at = self.used_at
-        #: The cell waits in `input()` or at a debugger's prompt, which is no work.
+        #: The cell waits in `input()` or is paused in a debugger, which is no work.
         self.is_asking = False
 
     @property

@@ -107,7 +107,8 @@ class Launch:
             if rents:
                 self._check_limits()
                 worst = shortlist.worst_case(offer).line
-                self._report.notice(f"Renting {shortlist.describe(offer)}." + f" {worst}" * (worst != told))
+                text = f"Renting {shortlist.describe(offer)}." + f" {worst}" * (worst != told)
+                self._report.notice(text, is_routine=True)
                 told = worst
             self.has_first_stage = rents and shortlist.worst_case(offer).is_guarded
             box = self._fleet.reserve(record.id, record.setup, offer, shortlist.on_demand_price(offer))

@@ -30,6 +30,8 @@ class Ports:
         self.open: dict[int, int] = {}
         #: So that a server that starts again is where it was.
         self._earlier: dict[int, int] = {}
+        #: Those that the user has removed, which the box may still listen on.
+        self._removed: set[int] = set()
 
     def use(self, link: AgentLink | None) -> None:
         """Without a box, only the ports that `forward` was asked for stay open."""
@@ -47,6 +49,13 @@ class Ports:
             self._session.save()
             return local
 
+    async def remove(self, port: int) -> None:
+        async with self._lock:
+            self._removed.add(port)
+            self._close(port)
+            self._session.record.forwards.pop(port, None)
+            self._session.save()
+
     def box_listens_on(self, ports: list[int]) -> None:
         self._tasks.spawn(self._follow(ports))
 
@@ -63,6 +72,7 @@ class Ports:
         asked = self._session.record.forwards
         report = self._session.report
         is_strangers = self._session.record.met_stranger  # its server may pose as one of the laptop's
+        ports = [port for port in ports if port not in self._removed]
         wanted = {port: self._earlier.get(port, port) for port in ports[:MAX_AUTOMATIC] if 1024 <= port < 65536} | asked
         async with self._lock:
             for port in self.open.keys() - wanted.keys():

@@ -181,7 +181,7 @@ class Saver:
             if midway:
                 checkpoints.add_midway(midway, safe=is_safe, store=midway_store)
             self.midway = midway
-            info = checkpoints.add(manifest, safe=is_safe, store=store)
+            info = checkpoints.add(manifest, safe=is_safe, store=store, cell=self.history.last_in(manifest.id))
             self.history.is_home(manifest.id, is_midway=bool(manifest.loop) or manifest.run_cells is not None)
             self.files_ahead.note()
             self._box.note_checkpoint_is_home()

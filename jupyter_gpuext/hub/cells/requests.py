@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...model.errors import GpuextError
+from ...protocol import debugger as dap
 from ...protocol.from_client import Answer, Behind, Ending, Interrupt, Request
 from ...protocol.jupyter import COMM_TYPES, error_reply, is_exec, stops_on_error
-from ...protocol.notes import EndAfter
+from ...protocol.notes import EndAfter, LaptopFolder
 from ...protocol.records import Done
 from ...protocol.to_client import Away, Ended
 from ...system import read_marker, write_marker
@@ -26,6 +27,7 @@ REMEMBERED_FAILURES = 20
 #: Begins the id of a lost cell that is run again.
 REPLAY = "replay-"
 WENT_AWAY = "The box went away while this cell ran. Run it again."
+_UNREACHED = "Stopped waiting. The box cannot be reached, and gets the interrupt when it can."
 
 
 @dataclass
@@ -78,6 +80,9 @@ class Requests:
         self._replays: list[Request] = []
         self._replays_left = 0
         self._refusal: str | None = None
+        self._debug_setup: dap.DebugSetup | None = None
+        #: What the box has heard of the laptop on this link.
+        self._told: dict[type, LaptopFolder | dap.DebugSetup] = {}
 
     @property
     def cell_waiting(self) -> bool:
@@ -113,6 +118,7 @@ class Requests:
 
     def use(self, lease: Lease | None) -> None:
         self._lease = lease
+        self._told = {}
 
     def get(self, request_id: str) -> Pending | None:
         return self._requests.get(request_id)
@@ -201,10 +207,17 @@ class Requests:
         is_for_widget = message.type in COMM_TYPES
         if box_takes_it or (is_for_widget and self._lease and len(self._requests) < MAX_HELD_WIDGET_MESSAGES):
             self._requests[request.id] = request
+        if self._lease and message.type == dap.REQUEST and message.content.get("command") not in dap.UNASKED:
+            self._lease.box.idle.note_use()
         if box_takes_it:
             self._send(request)
         else:
             self._output.send(Ended(request.id, declined=True))
+
+    def set_up_debugger(self, setup: dap.DebugSetup) -> None:
+        """It wakes nothing."""
+        self._debug_setup = setup
+        self._tell_of_laptop()
 
     def send_cell(self, cell: Pending) -> None:
         if not cell.is_exec:
@@ -217,6 +230,8 @@ class Requests:
         request_id = interrupt.id
         request = self._requests.get(request_id)
         lease = self._lease
+        if interrupt.patience_s is not None:
+            asyncio.get_running_loop().call_later(interrupt.patience_s, self._lose_patience, request_id)
         if request and request.task and not request.sent and not request.is_ahead:
             request.task.cancel()
             return
@@ -235,8 +250,7 @@ class Requests:
         if lease and lease.box.link.is_up:
             return
         if earlier and earlier.id == request_id and earlier.token != interrupt.token:
-            text = "Stopped waiting. The box cannot be reached, and gets the interrupt when it can."
-            self._output.send(Ended.failure(request_id, "KeyboardInterrupt", text))
+            self._output.send(Ended.failure(request_id, "KeyboardInterrupt", _UNREACHED))
         else:
             self._session.report.progress("The interrupt waits for the link. Interrupt again to stop waiting")
 
@@ -277,6 +291,8 @@ class Requests:
         self._last_cells[cell_id] = None
 
     def link_up(self) -> None:
+        self._told = {}
+        self._tell_of_laptop()
         for request in self._requests.values():
             if request.sent or request.is_ahead:
                 self._tell_box(request.message)
@@ -328,7 +344,8 @@ class Requests:
         message = self._replays.pop(0)
         self._replays_left = len(self._replays)
         header = {**message.header, "msg_id": f"{REPLAY}{secrets.token_hex(8)}"}
-        request = Pending(replace(message, header=header, after=None), asyncio.current_task())
+        metadata = {**message.metadata, dap.DEBUGGED_KEY: False}
+        request = Pending(replace(message, header=header, metadata=metadata, after=None), asyncio.current_task())
         self._requests[request.id] = request
         return request
 
@@ -377,4 +394,19 @@ class Requests:
 
     def _tell_box(self, note: Request | Interrupt | Answer | EndAfter) -> None:
         if self._lease:
+            self._tell_of_laptop()
             self._lease.box.link.note(note)
+
+    def _tell_of_laptop(self) -> None:
+        for note in (LaptopFolder(self._session.record.setup.folder), self._debug_setup):
+            if self._lease and note and self._told.get(type(note)) != note:
+                self._told[type(note)] = note
+                self._lease.box.link.note(note)
+
+    def _lose_patience(self, request_id: str) -> None:
+        """A cell that has the interrupt and does not heed it is waited for, as in any kernel."""
+        request = self._requests.get(request_id)
+        if request and not request.sent and not request.is_ahead:
+            self._output.send(Ended.failure(request_id, "KeyboardInterrupt", "Interrupted before it started."))
+        elif request and not (self._lease and self._lease.box.link.is_up):
+            self._output.send(Ended.failure(request_id, "KeyboardInterrupt", _UNREACHED))

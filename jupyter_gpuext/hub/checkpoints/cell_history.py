@@ -26,6 +26,7 @@ class CellHistory:
         self._heard_at: dict[str, float] = {}
         #: The last that came home, if it was made in the middle of the work: in a loop, or in a detached run.
         self._midway: str | None = None
+        self._last_forgotten: Request | None = None
 
     def begins(self, now: float) -> None:
         self._began_at[self._forgotten + len(self._cells)] = now
@@ -51,6 +52,11 @@ class CellHistory:
         count = self._held.get(checkpoint or "", -1)
         return self._cells[max(count - self._forgotten, 0) :], count >= self._forgotten
 
+    def last_in(self, checkpoint: str) -> Request | None:
+        """The last cell that had ended when it was made, if that is known."""
+        place = self._held.get(checkpoint, -1) - self._forgotten
+        return [self._last_forgotten, *self._cells][place] if 0 <= place <= len(self._cells) else None
+
     def moved_on_at(self, checkpoint: str | None) -> float | None:
         """When the box began work that the checkpoint lacks, if it has."""
         if checkpoint is None or checkpoint not in self._held:
@@ -63,6 +69,7 @@ class CellHistory:
 
     def _forget_up_to(self, count: int) -> None:
         if count > self._forgotten:
+            self._last_forgotten = self._cells[: count - self._forgotten][-1] if self._cells else None
             del self._cells[: count - self._forgotten]
             self._forgotten = count
             self._held = {checkpoint: held for checkpoint, held in self._held.items() if held >= count}

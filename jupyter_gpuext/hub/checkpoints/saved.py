@@ -20,8 +20,10 @@ from ...model.api import CheckpointInfo
 from ...model.errors import GpuextError, Refused
 from ...model.states import State
 from ...model.stores import BucketAddress, parse_store
-from ...model.text import printable
+from ...model.text import first_line, printable
 from ...model.units import format_bytes, parse_timestamp, timestamp
+from ...protocol.from_client import Request
+from ...protocol.jupyter import COUNT_KEY
 from ..state.context import SessionContext
 from .away_copies import AwayCopies
 from .buckets import Bucket, Buckets
@@ -83,6 +85,7 @@ class SavedCheckpoints:
         self._report = session.report
         self._ledger = session.ledger
         self._record = session.record
+        self._mask = session.mask
         self._dir = session.dir
         self._root = session.dir / "checkpoints"
         self.store = Store(self._root, durable=True)
@@ -147,9 +150,17 @@ class SavedCheckpoints:
             if manifest.loop or manifest.before_cut:
                 self.pin(manifest.id)
 
-    def add(self, manifest: Manifest, *, safe: bool, store: BucketAddress | None = None) -> CheckpointInfo:
-        """Record one whose chunks are here or in `store`, and continue from it."""
+    def add(
+        self, manifest: Manifest, *, safe: bool, store: BucketAddress | None = None, cell: Request | None = None
+    ) -> CheckpointInfo:
+        """Record one whose chunks are here or in `store`, and continue from it. `cell` is the last that it holds."""
         info = describe(manifest, safe=safe, store=store)
+        if cell and not manifest.loop:
+            count = cell.metadata.get(COUNT_KEY)
+            line = first_line(self._mask(cell.code))
+            info = replace(info, cell_count=count if isinstance(count, int) else None, cell_line=line)
+        elif same := self.find(info.id) or self.find(info.repeats):
+            info = replace(info, cell_count=same.cell_count, cell_line=same.cell_line)
         before = self.find(self._record.head)
         if before and not set(before.variables).isdisjoint(info.skipped):
             self.pin(before.id)  # the last copy of those, as when a failed CUDA call has taken every tensor with it

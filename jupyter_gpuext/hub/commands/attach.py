@@ -9,6 +9,7 @@ from pathlib import Path
 from ...model.api import AttachRequest, Outcome, SessionInfo
 from ...model.errors import Refused
 from ...model.gpus import MODELS, read_name
+from ...model.hints import again
 from ...model.offers import Offer
 from ...model.states import State
 from ...model.targets import parse_target
@@ -41,7 +42,7 @@ from .attach_with import (
     with_limits_of,
     with_offered_session,
 )
-from .boxes_up import as_offer, fitting_box_line
+from .boxes_up import as_offer, fitting_box
 from .status import as_number, session_info
 
 
@@ -53,8 +54,8 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     session = known.session if known else None
     other = session_to_share(hub, request, session)
     request = request_on_box_of(hub, request, other) if other else request
-    await make_folder_beside(request, session, hub.report)
-    setup, warnings = plan_setup(hub.home, request, session)
+    would_make = await make_folder_beside(request, session, hub.report)
+    setup, warnings = plan_setup(hub.home, request, session, would_make)
     if other:
         warnings += take_over_settings(setup, request, other, session)
     share = (other.record.share or None) if other else group_kept_by(session, setup, request)
@@ -68,7 +69,10 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     is_synced = session is not None and session.state is not State.ENDED and not session.folder.is_missing
     member = (other or session) if share != "" else None
     in_force = with_limits_of(setup, member, session) if member else setup
-    shortlist = Shortlist(hub.fleet, in_force, request.provider_environ, offer_id=request.offer)
+    first_price = session.record.first_price if session and request.as_wake else None
+    shortlist = Shortlist(
+        hub.fleet, in_force, request.provider_environ, offer_id=request.offer, first_price=first_price
+    )
     if request.offer:
         offer = await shortlist.look(hub.report)
         if not request.target:
@@ -83,15 +87,24 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     if settings.store:
         await check_bucket(settings.store, request.provider_environ, may_write=not request.dry_run)
     synced = session if is_synced else beside
-    uploads = await measure_uploads(setup, synced.record.setup if synced else None, hub.home)
-    fitting = [] if kept or share != "" else list(filter(None, [fitting_box_line(hub, setup, session)]))
+    uploads = [] if would_make else await measure_uploads(setup, synced.record.setup if synced else None, hub.home)
+    fitting = [] if kept or share != "" else list(filter(None, [fitting_box(hub, setup, session)]))
     if request.dry_run:
-        warnings += await offer_secrets(setup, request, brought, hub.home, hub.report)
-        advice = [f"{one.line} {one.advice}".strip() for one in uploads if one.needs_consent]
+        if would_make:
+            warnings.append(f"Your home directory is too much to copy, so it would ask to make {would_make}.")
+        else:
+            warnings += await offer_secrets(setup, request, brought, hub.home, hub.report)
+        warnings += [f"{one.line} {one.advice}".strip() for one in uploads if one.needs_consent]
         plan = _dry_run_beside(hub, in_force, beside) if beside else _dry_run(hub, in_force, shortlist, kept)
-        return replace(_with_upload(plan, uploads), warnings=[*warnings, *advice, *fitting])
-    for line in fitting:  # now, while the user can still call it off
-        hub.report.notice(line)
+        plan = _with_upload(plan, uploads)
+        return replace(
+            plan,
+            warnings=[*warnings, *(one.text for one in fitting)],
+            summary="\n".join([plan.message, *warnings]),
+            steps=[step for one in fitting for step in one.steps],
+        )
+    for one in fitting:  # now, while the user can still call it off
+        hub.report.notice(one.text)
     uploads = [await agree_on_upload(one, setup, hub.home, hub.report) for one in uploads]
     await confirm_folder_script(setup, hub.home, hub.report)
     await offer_sources(setup, hub.home, hub.report)
@@ -104,7 +117,7 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
     ):  # the session works on, and may sleep, while a move waits for stock
         await shortlist.best(hub.report)
         if session.state is State.ENDED:
-            raise Refused("The session was ended meanwhile, so nothing was rented. Run `attach` again.")
+            raise Refused("The session was ended meanwhile, so nothing was rented.", hint=again("Run `attach` again."))
     elif shortlist.offers:
         await shortlist.best(hub.report)
 
@@ -117,7 +130,7 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
         hub.write_ssh_config()
         info = session_info(lifecycle)
         outcome = _with_upload(_outcome(lifecycle, info, attached), uploads)
-        outcome = replace(outcome, notes=[*outcome.notes, *fitting])
+        outcome = replace(outcome, notes=[*outcome.notes, *(one.text for one in fitting if not request.offer)])
         return _with_worst_case(outcome, _worst_case_of(hub, lifecycle.box, lifecycle.session.setup_in_force))
 
     with lifecycle.session.report.to_caller(warnings):
@@ -148,10 +161,9 @@ def _outcome(lifecycle: Lifecycle, info: SessionInfo, attached: Attached) -> Out
     if store := lifecycle.session.settings.store:
         allowed = format_duration(allowed_s(lifecycle.session))
         sentences.append(f"With the laptop away, it may write to a folder of its own in {store} for {allowed}.")
-    text = "\n".join([opening, " ".join(sentences), *attached.notes])
-    return Outcome(
-        text, info, variables=attached.variables, backlog=attached.backlog, summary=opening, notes=attached.notes
-    )
+    text = "\n".join([opening, " ".join(sentences), *(note.text for note in attached.notes)])
+    steps = [step for note in attached.notes for step in note.steps]
+    return Outcome(text, info, variables=attached.variables, backlog=attached.backlog, summary=opening, steps=steps)
 
 
 def _dry_run(hub: Hub, setup: Setup, shortlist: Shortlist, kept: BoxRecord | None) -> Outcome:

@@ -50,6 +50,7 @@ async def find_session(
     """The session that the request is for, if there is one, and the request with paths that follow a moved folder."""
     hints = [Path(one) for one in (request.folder, request.default_folder, *hints) if one and os.path.isabs(one)]
     await hub.sessions.follow_folders(hints, also_ended=True)
+    await hub.notebooks.follow(request.notebook)
     request = _with_projects_key(hub.sessions, request)
     if known := by_name_or_key(hub, request):
         await known.session.folder.follow(hints, searches=True)
@@ -62,30 +63,35 @@ def by_name_or_key(hub: Hub, request: AttachRequest) -> Lifecycle | None:
     return hub.sessions.open(record.id).lifecycle if record else None
 
 
-async def make_folder_beside(request: AttachRequest, session: Session | None, report: Reporter) -> None:
-    """For a notebook in the home folder, which is never sent."""
+async def make_folder_beside(request: AttachRequest, session: Session | None, report: Reporter) -> Path | None:
+    """For a notebook in the home folder, which is never sent. A dry run returns the folder that it has not made."""
     folder = _default_project(request)
     is_going_on = session is not None and (session.state is not State.ENDED or request.resume)
     if request.folder or is_going_on or folder.parent != Path(os.path.realpath(request.default_folder)):
-        return
+        return None
     if session and session.record.setup.folder == str(folder) and folder.is_dir():
-        return
+        return None
+    if request.dry_run:
+        return None if folder.is_dir() else folder
     cause = "This notebook is in your home directory, which is too much to copy to a box."
     offer = printable(f"Its cells can work in {folder}, so that the box gets only that folder.")
-    if (request.dry_run and not folder.is_dir()) or not await report.confirm(f"{cause} {offer} Use it?"):
+    if not await report.confirm(f"{cause} {offer} Use it?"):
         raise needs_consent(f"{cause} {offer}", "Add --yes to use it, or name another with --folder.")
     try:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise GpuextError(f"Cannot create {folder}: {error.strerror}. Name another with --folder.") from None
+    return None
 
 
-def plan_setup(home: Home, request: AttachRequest, session: Session | None) -> tuple[Setup, list[str]]:
+def plan_setup(
+    home: Home, request: AttachRequest, session: Session | None, unmade: Path | None = None
+) -> tuple[Setup, list[str]]:
     """What is not given stays as it was, for as long as the session lasts. Also returns warnings."""
     record = session.record if session else None
     before = record.setup if record and (record.state is not State.ENDED or request.resume) else None
     folder_text = request.folder or (_choose_folder(request, session) if session and before else None)
-    folder = check_folder(folder_text or str(_default_project(request)), _users_home(request))
+    folder = unmade or check_folder(folder_text or str(_default_project(request)), _users_home(request))
     first_folder = ""
     if before and session and session.folder.is_missing:
         before = moved_setup(before, Path(before.folder), folder)
@@ -226,9 +232,9 @@ def _choose_folder(request: AttachRequest, session: Session) -> str:
     project = session.folder
     default = _default_project(request)
     is_inside = Path(request.default_folder).is_relative_to(project.path)
-    is_elsewhere = record.key != request.key and request.notebook is not None
+    is_elsewhere = (record.key != request.key or record.notebook_has_left) and request.notebook is not None
     if not project.is_missing:
-        stays = not is_elsewhere or (is_inside and project.path.is_relative_to(default))
+        stays = not is_elsewhere or (is_inside and (record.notebook_has_left or project.path.is_relative_to(default)))
         return record.setup.folder if stays else str(default)
     # A folder that was not named may be any, so it gets no box's files.
     has_files = record.rescue or session.boxes()

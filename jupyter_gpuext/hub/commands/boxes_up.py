@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...model.api import OfferInfo, OfferList, OffersRequest
 from ...model.errors import GpuextError, UsageError
+from ...model.hints import Hint, Step
 from ...model.offers import Offer
 from ...model.targets import parse_target
 from ...model.wishes import Wish
@@ -36,7 +37,7 @@ def as_offer(session: Session) -> OfferInfo:
     return replace(offer_info(session.lease.box.record.offer), id=WITH + name, session=name)
 
 
-def fitting_box_line(hub: Hub, setup: Setup, own: Session | None) -> str | None:
+def fitting_box(hub: Hub, setup: Setup, own: Session | None) -> Hint | None:
     """For an `attach` that is about to rent, or to queue."""
     wish = parse_target(setup.target).wish
     settings = Settings(**setup.settings)
@@ -48,7 +49,8 @@ def fitting_box_line(hub: Hub, setup: Setup, own: Session | None) -> str | None:
         if fits and session is not own:
             name = session.record.name
             gain = "at no further cost" if wish else "with no wait in the queue"
-            return f"The box of {name} is up and fits: `attach --with {name}` shares it, {gain}."
+            text = f"The box of {name} is up and fits: `attach --with {name}` shares it, {gain}."
+            return Hint(text, (Step(f"Share the box of {name}", "attach", WITH + name, "offer"),))
     return None
 
 

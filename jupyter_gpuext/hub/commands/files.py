@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ...model import api
 from ...model.api import Outcome, TrashedFile
-from ...model.errors import GpuextError, NotFound, UsageError
+from ...model.errors import GpuextError, NotFound, Refused, UsageError
 from ...model.text import counted, printable, quoted, some, suggestion, with_reasons
 from ...model.units import format_bytes, timestamp
-from ...sync.write.restore import Version, matches, restore, versions_of
+from ...sync.write.restore import Version, matches, put_back, restore, versions_of
 from ...sync.write.trash import Trash
 from ..session.lifecycle import Lifecycle
 from ..session.session import Session
@@ -36,6 +38,38 @@ async def sync(lifecycle: Lifecycle, request: api.Action) -> Outcome:
     lines += [f"  … and {len(skipped) - LISTED:,} more, which --json lists"] * (len(skipped) > LISTED)
     lines += [f"Conflict copy: {path}" for path in conflicts]
     return replace(outcome_of(lifecycle, "\n".join(lines)), conflicts=conflicts, skipped_files=skipped)
+
+
+async def settle_conflict(lifecycle: Lifecycle, request: api.ConflictRequest) -> Outcome:
+    """The sync then carries the change to the box."""
+    session = lifecycle.session
+    await session.folder.require()
+    lease = session.lease
+    if not lease or request.copy not in lease.box.files.engine.conflicts:
+        raise NotFound(f"{quoted(request.copy)} is not among this session's conflicts. Look at its list again.")
+    folder = session.folder.path
+    copy = folder / request.copy
+    original = re.sub(r"\.conflict-[^./]+(?=(\.[^/]*)?$)", "", request.copy, count=1)
+    if copy.is_dir() or not os.path.lexists(copy) or not (folder / original).is_file():
+        raise Refused(printable(f"{request.copy} has no file {original} beside it. Choose between them by hand."))
+    kept = Trash(session.home.trash / session.record.name, folder)
+
+    def settle() -> None:
+        if request.keep == "copy":
+            put_back(copy, folder, original, kept)
+        else:
+            kept.keep(str(copy), request.copy)
+        copy.unlink()
+        kept.end_batch()
+
+    try:
+        await asyncio.to_thread(settle)
+    except OSError as error:
+        raise GpuextError(printable(f"Cannot change {original}: {error.strerror}. Both versions are kept.")) from None
+    if lifecycle.takes_requests:
+        await lease.flush_files()
+    what = f"{original} is what {request.copy} was" if request.keep == "copy" else f"{original} is unchanged"
+    return outcome_of(lifecycle, printable(f"{what}, and the other version is in the trash."))
 
 
 async def trash(lifecycle: Lifecycle, request: api.TrashRequest) -> Outcome:

@@ -97,8 +97,11 @@ async def down(lifecycle: Lifecycle, request: api.Action) -> Outcome:
     saved = session.checkpoints.find(session.record.head)
     keep_s = session.laptop_settings.read().keep_ended
     until = f", for up to {format_duration(keep_s)}" if keep_s and saved and saved.expires and not saved.store else ""
-    text = f"{name} has ended. {what_is_saved(session)} `attach --resume` takes it up again{until}."
-    return outcome_of(lifecycle, text + _who_stays(lifecycle))
+    ended = f"{name} has ended. {what_is_saved(session)}"
+    others = _who_stays(lifecycle)
+    outcome = outcome_of(lifecycle, f"{ended} `attach --resume` takes it up again{until}.{others}")
+    resume = f" Resume takes it up again{until}." * bool(saved and saved.variables)
+    return replace(outcome, summary=ended + resume + others)
 
 
 async def detach(lifecycle: Lifecycle, request: api.DetachRequest) -> Outcome:
@@ -162,6 +165,9 @@ async def forward(lifecycle: Lifecycle, request: api.ForwardRequest) -> Outcome:
     wanted = request.local or port
     if not (0 < port < 65536 and 0 < wanted < 65536):
         raise UsageError("A port is a number from 1 to 65535. Write it like 6006, or 6006:16006.")
+    if request.remove:
+        await session.ports.remove(port)
+        return outcome_of(lifecycle, f"Port {port} of the box is no longer forwarded.")
     if session.record.setup.target == "local" and wanted == port:
         return outcome_of(lifecycle, f"The box is this machine, so its port is at http://localhost:{port} already.")
     local = await session.ports.forward(port, request.local)
@@ -199,7 +205,11 @@ async def _end(lifecycle: Lifecycle, *, had_box: bool) -> None:
     await take_before_end(lifecycle.session)
     await lifecycle.session.detached_run.call_off(None)
     if not await lifecycle.releases.destroy_stopped("ending the session"):
-        raise needs_consent("A stopped box holds files that are not home.", "`wake` it to fetch them, or add --yes.")
+        raise needs_consent(
+            "A stopped box holds files that are not home.",
+            "`wake` it to fetch them, or add --yes.",
+            hints.Step("Wake", "wake"),
+        )
     lifecycle.end()
 
 

@@ -54,7 +54,9 @@ async def login(providers: Providers, name: str, request: LoginRequest, access: 
         unused = " The key that you gave was not used." * bool(request.key)
         lines = [f"{provider.title} can be rented from now, with the key that its own tools keep.{unused}"]
     if may_share:
-        lines.append("Its boxes hold it, to end themselves." if shared else "`attach` asks before it rents there.")
+        lines.append(
+            "Its boxes hold it, to end themselves." if shared else "You are asked before a box is rented there."
+        )
     if (used := await provider.key(access)) and used.secret != secret:
         report.warn(f"{used.source} holds another key, which is used while it is set.")
     return Outcome(printable(" ".join(lines)))
@@ -67,23 +69,32 @@ async def check_providers(providers: Providers, access: Access) -> list[Provider
         try:
             if not (key := await provider.key(access)):
                 prices = "Live prices work. " if can.open_prices else ""
-                return replace(info, detail=can.how_to_set_up or f"No key. {prices}To rent, run `gpuext login {name}`.")
+                detail = can.how_to_set_up or f"No key. {prices}To rent, run `gpuext login {name}`."
+                return replace(info, detail=detail, summary=can.how_to_set_up)
             info.key_source = key.source
             about = await _check(provider, replace(access, only_keys=(key,)))
         except GpuextError as error:
             source = f"The key is from {info.key_source}. " if info.key_source else ""
             status = "note" if isinstance(error, Offline) else "problem"
-            return replace(info, status=status, detail=printable(f"{source}{error}"))  # type: ignore[arg-type]
+            info = replace(
+                info, detail=printable(f"{source}{error}"), summary=printable(f"{error.message} {source}".strip())
+            )
+            return replace(info, status=status)  # type: ignore[arg-type]
         detail = (
             f"The {'set-up' if can.how_to_set_up else 'key'} from {key.source} works{f' ({about})' if about else ''}."
         )
+        summary = detail
         if can.self_release == "account key" and not key.is_shared:
+            summary += " Its boxes cannot end themselves."
             detail += f" Its boxes cannot end themselves: see {can.how_to_guard or f'`gpuext login {name} --help`'}."
-        return replace(info, status="ok", detail=printable(detail))
+        return replace(info, status="ok", detail=printable(detail), summary=printable(summary))
 
     clouds, broken = providers.clouds()
     infos = await asyncio.gather(*(check(name, provider) for name, provider in clouds.items()))
-    return [*infos, *(ProviderInfo(name, name, None, None, "problem", why) for name, why in broken.items())]
+    return [
+        *infos,
+        *(ProviderInfo(name, name, None, None, "problem", why, summary=why) for name, why in broken.items()),
+    ]
 
 
 async def _check(provider: Provider, access: Access) -> str:

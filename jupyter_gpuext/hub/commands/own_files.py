@@ -25,6 +25,7 @@ from .shared import outcome_of, work_left_on_disk
 
 LISTED = 30
 IN_MEMORY = "it holds credentials, which are kept in memory only"
+_ELSEWHERE = hints.Hint("Name another folder with --to.", ())
 
 
 async def files(lifecycle: Lifecycle, request: api.FilesRequest) -> Outcome:
@@ -90,7 +91,7 @@ async def _get(session: Session, own: OwnFiles, packed: list[Packed], request: a
         top, found = _find(wanted, own, packed, request.home)
         target = Path(request.to, posixpath.basename(top))
         if target in plans or os.path.lexists(target):
-            raise Refused(f"{target} is taken, so nothing was fetched. Name another folder with --to.")
+            raise Refused(f"{target} is taken, so nothing was fetched.", hint=_ELSEWHERE)
         plans[target] = (top, found)
     lines = []
     for target, (top, found) in plans.items():
@@ -98,7 +99,7 @@ async def _get(session: Session, own: OwnFiles, packed: list[Packed], request: a
             try:
                 skipped = await asyncio.to_thread(unpack, found, top, store, target)
             except OSError as error:
-                raise GpuextError(f"Cannot write {target}: {error.strerror}. Name another folder with --to.") from None
+                raise GpuextError(f"Cannot write {target}: {error.strerror}.", hint=_ELSEWHERE) from None
         left_out = {_line(shown(name)): why for name, why in skipped.items()}
         left_out |= {name: why for name, why in _not_kept(own).items() if is_within(name, shown(top))}
         if not os.path.lexists(target):

@@ -22,7 +22,7 @@ def refuse_if_ended(session: Session) -> None:
     if session.state is State.ENDED:
         raise Refused(
             f"The session {session.record.name} has ended.",
-            hint=hints.run("Take it up with `attach --resume`.", "Resume", "attach", flag="resume"),
+            hint=hints.Hint("Take it up with `attach --resume`.", (hints.RESUME,)),
         )
 
 

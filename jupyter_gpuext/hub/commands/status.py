@@ -10,6 +10,7 @@ from ...model.api import Forward, GuardInfo, SessionInfo, StoppedBox, Usage
 from ...model.states import BoxState, State
 from ...model.targets import parse_target
 from ...model.text import printable
+from ..billing.limits import limits_of
 from ..billing.worst_case import away_s
 from ..box.lease import Lease
 from ..checkpoints.saved import SavedCheckpoints
@@ -73,6 +74,7 @@ def session_info(lifecycle: Lifecycle) -> SessionInfo:
         at_risk=[printable(risk) for risk in at_risk(session)],
         forwards=[Forward(*pair) for pair in sorted({**record.forwards, **session.ports.open}.items())],
         not_run=session.cells_not_run,
+        limit_reached=_limit_reached(session),
         run=session.detached_run.progress(lease),
         running=running_jobs(session),
         unreleased=lifecycle.releases.unconfirmed,
@@ -86,6 +88,13 @@ def session_info(lifecycle: Lifecycle) -> SessionInfo:
         offer = offer_info(box.offer) if box.offer.gpu_count else None
         info = replace(info, provider=box.offer.provider, box_id=box.machine_id, price_per_hour=price, offer=offer)
     return _with_lease(info, lease) if lease else info
+
+
+def _limit_reached(session: SessionContext) -> str | None:
+    """An editor has a button for the session's own limits, and none for the laptop's."""
+    limits = limits_of(session) if session.state in (State.ASLEEP, State.FAILED) else []
+    reached = (one.reached if one.is_sessions else str(one.refusal) for one in limits if one.share_used >= 1)
+    return next(reached, None)
 
 
 def _ended_info(hub: Hub, record: SessionRecord) -> SessionInfo:
@@ -130,6 +139,8 @@ def _stored_info(session: SessionContext, checkpoints: SavedCheckpoints, problem
         ssh_config=str(session.home.ssh_config),
         last_safe_seconds=checkpoints.last_safe_age_s(),
         kernel=record.kernel,
+        earlier=checkpoints.find(record.earlier),
+        is_detached=record.relay is None and record.detached_relay is not None,
         rents=target.wish is not None,
         wakes_at_most=as_number(wake_cap(record.setup, settings, record.first_price)) if target.wish else None,
     )

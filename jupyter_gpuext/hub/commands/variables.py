@@ -79,9 +79,11 @@ async def restore(lifecycle: Lifecycle, request: api.RestoreRequest) -> Outcome:
     has_files = any(one and one.files_bytes for one in (info, checkpoints.find(undo)))
     files = "the box's own files are that checkpoint's, and the project's are" if has_files else "files are"
     text = f"Restored {counted(len(names), 'variable')} from checkpoint {wanted}; {files} unchanged."
-    text += f" `restore {undo}` undoes that." if undo and undo != wanted else ""
+    summary = text
+    steps = [hints.Step("Undo", "restore", undo)] if undo and undo != wanted else []
+    text += f" `restore {undo}` undoes that." * bool(steps)
     session.report.log(text)
-    return replace(outcome_of(lifecycle, text), checkpoint=info, variables=names)
+    return replace(outcome_of(lifecycle, text), checkpoint=info, variables=names, summary=summary, steps=steps)
 
 
 async def push(lifecycle: Lifecycle, request: api.PushRequest) -> Outcome:

@@ -19,6 +19,8 @@ from ..state.records import FolderMark
 SEARCH_NAMES = 100_000
 SEARCH_S = 2.0
 NAMES_IN_FOLDER = 5000
+#: A file is searched for whenever something has replaced it, which is common.
+FILE_SEARCH_S = 0.5
 _NOT_SEARCHED = ("node_modules", "site-packages", "__pycache__")
 
 
@@ -45,6 +47,13 @@ def mark_of(folder: Path) -> FolderMark | None:
     return None
 
 
+def mark_of_file(path: str) -> FolderMark | None:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isabs(path) and stat.S_ISREG((info := os.lstat(path)).st_mode):
+            return FolderMark(info.st_dev, info.st_ino, birth_ns(path, info))
+    return None
+
+
 def usable(places: Iterable[Path], users_home: Path) -> Iterator[Path]:
     """Those that a session may follow its folder to. What is in the desktop's trash counts as gone."""
     for place in places:
@@ -63,10 +72,30 @@ def near(old: Path, inode: int, users_home: Path) -> Iterator[Path]:
     start = next((folder for folder in old.parents if os.path.isdir(folder)), old)
     # If a folder above it was renamed, the path below that one is as it was.
     below = Path(*old.relative_to(start).parts[1:])
+    for _, inner in _outward(start, users_home, SEARCH_S):
+        for place in dict.fromkeys(place for one in inner for place in (one, one / below)):
+            with contextlib.suppress(OSError):
+                if os.lstat(place).st_ino == inode:
+                    yield place
+
+
+def file_near(old: Path, mark: FolderMark, users_home: Path) -> str | None:
+    """The file with this mark and the suffix of `old`. An editor's backup, or what is in the trash, does not count."""
+    start = next((folder for folder in old.parents if os.path.isdir(folder)), old)
+    for items, _ in _outward(start, users_home, FILE_SEARCH_S):
+        for item in items:
+            is_alike = item.name.endswith(old.suffix) and not item.name.startswith(".") and item.path.isprintable()
+            if is_alike and mark.is_of(mark_of_file(item.path)) and not is_in_desktop_trash(Path(item)):
+                return item.path
+    return None
+
+
+def _outward(start: Path, users_home: Path, seconds: float) -> Iterator[tuple[list[os.DirEntry[str]], list[Path]]]:
+    """For each folder on the disk of `start`, nearest first: what it holds, and which of that are folders."""
     pending = deque([start])
     seen = {start}
     names = 0
-    deadline = time.monotonic() + SEARCH_S
+    deadline = time.monotonic() + seconds
     disk = None
     while pending and names < SEARCH_NAMES and time.monotonic() < deadline:
         folder = pending.popleft()
@@ -79,10 +108,7 @@ def near(old: Path, inode: int, users_home: Path) -> Iterator[Path]:
                 items = list(itertools.islice(listing, NAMES_IN_FOLDER))
             names += len(items)
             inner = [Path(item) for item in items if item.is_dir(follow_symlinks=False)]
-        for place in dict.fromkeys(place for one in inner for place in (one, one / below)):
-            with contextlib.suppress(OSError):
-                if os.lstat(place).st_ino == inode:
-                    yield place
+            yield items, inner
         inner = [one for one in inner if not one.name.startswith(".") and one.name not in _NOT_SEARCHED]
         around = [one for one in (*inner, *[folder.parent] * (folder != users_home)) if one not in seen]
         seen.update(around)

@@ -268,20 +268,29 @@ class Shortlist:
         if self._declined and not self._failures:
             return self._declined
         if self._failures:
-            tried = "".join(f"\n  {failure}" for failure in [*self._failures, self._declined] if failure)
-            return NoCapacity(printable(f"No offer for {wish} could be had. Try again, or add --wait 1h.{tried}"))
+            tried = "".join(f"{failure}\n" for failure in [*self._failures, self._declined] if failure)
+            message = printable(f"{tried}No offer for {wish} could be had.")
+            return NoCapacity(
+                message, hint=hints.Hint("Try again, or add --wait 1h.", (hints.SEE_OFFERS, hints.Step("Try again")))
+            )
         if wish.offer and (volume := survey.volume) and not any(offer.id == wish.offer for offer in survey.loose):
             place = f"{volume.region} at {volume.provider}"
             return NotFound(printable(f"The volume {volume} is in {place}, where that offer is not. Take another."))
         if wish.offer and survey.with_key and not any(offer.id == wish.offer for offer in survey.rentable):
-            gone = f"The offer {quoted(wish.offer, 120)} is not on sale now. Take another from `offers`."
-            return NotFound("\n".join([gone, *survey.warnings]))
+            gone = f"The offer {quoted(wish.offer, 120)} is not on sale now."
+            hint = hints.Hint("Take another from `offers`.", (hints.SEE_OFFERS,))
+            return NotFound("\n".join([*survey.warnings, gone]), hint=hint)
         everyone = await self._market.survey(wish, access, self._filters.providers)
         if wish.offer:
             everyone = replace(everyone, loose=[one for one in everyone.offers if one.id == wish.offer], price_lists=[])
         if not (others := rank(narrow(everyone.offers, rules), access.settings.sort, 1000)):
             error = await nothing_fits(self._market, wish, access, self._filters, everyone)
-            return type(error)(self._about_wake() + self._about_group() + str(error))
+            message = self._about_wake() + self._about_group() + error.message
+            if not isinstance(error, NotFound):
+                return type(error)(message, hint=error.hint)
+            steps = (hints.Step("Change limits", "set"),) * bool(self._first_price) + (hints.SEE_OFFERS,)
+            advice = [error.hint and error.hint.text, self._first_price and "`set --max-price` sets it for a wake."]
+            return NotFound(message, hint=hints.Hint(" ".join(str(text) for text in advice if text), steps))
         return self._needs_key(others, everyone)
 
     def _needs_key(self, others: list[Offer], everyone: Survey) -> Refused:
@@ -289,7 +298,7 @@ class Shortlist:
         own = self._survey
         clouds = self._fleet.providers.clouds()[0]
         if own.with_key:
-            lines = [f"No offer for {self._wish} fits now at {', '.join(sorted(own.with_key))}.", *own.warnings]
+            lines = [*own.warnings, f"No offer for {self._wish} fits now at {', '.join(sorted(own.with_key))}."]
         else:
             lines = ["There is no key for a provider that could rent it, so nothing was rented."]
         best = {offer.provider: offer for offer in reversed(others)}
@@ -307,7 +316,7 @@ class Shortlist:
     def _about_wake(self) -> str:
         if not self._first_price:
             return ""
-        return f"A wake pays up to {WAKE_FACTOR} times the first price, unless you run `set --max-price`. "
+        return f"A wake pays up to {WAKE_FACTOR} times the first price, unless its --max-price is set. "
 
     def _about_group(self) -> str:
         if (nodes := self._access.settings.nodes) == 1:

@@ -67,15 +67,15 @@ async def nothing_fits(market: Market, wish: Wish, access: Access, filters: Filt
         causes = " ".join(list(dict.fromkeys(survey.troubles.values()))[:1])
         return Unreachable(f"No list of prices can be reached, and none is cached. {causes}")
     offers = survey.offers
-    if not offers and (why := _why_pinned_to_nothing(wish, access.settings, survey)):
-        return NotFound(printable("\n".join([why, *survey.warnings])))
+    if not offers and (pinned := _why_pinned_to_nothing(wish, access.settings, survey)):
+        return NotFound(printable("\n".join([pinned, *survey.warnings])))
     if not offers or filters.providers:
         wider = replace(access, settings=access.settings.but(spot=True))
         offers = (await market.survey(replace(wish, count=None), wider)).offers or offers
     if not offers and wish.unknown_models:
         return unknown_gpu(wish.unknown_models[0])
     why = why_none(str(wish), offers, filters.rules()) if offers else nobody_offers(wish)
-    return NotFound(printable("\n".join([why, *survey.warnings])))
+    return NotFound(printable("\n".join([*survey.warnings, why.message])), hint=why.hint)
 
 
 def _why_pinned_to_nothing(wish: Wish, settings: Settings, survey: Survey) -> str | None:

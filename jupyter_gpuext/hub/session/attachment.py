@@ -10,13 +10,15 @@ from pathlib import Path
 from ...environment.indexes import is_about_indexes
 from ...link.tasks import uninterrupted, within
 from ...model.api import AttachRequest, Backlog
-from ...model.errors import BoxGone, GpuextError, session_in_use
+from ...model.errors import BoxGone, GpuextError, NotFound, session_in_use
+from ...model.hints import Hint, Step
 from ...model.states import BoxState, State
-from ...model.targets import parse_target
+from ...model.targets import is_for_rent, parse_target
 from ...model.text import counted, slug, some
 from ...settings import OF_ALLOCATION, Settings
 from ..box.lease import TELL_S, Lease
 from ..checkpoints.away_copies import Description
+from ..files.places import mark_of_file
 from ..fleet.shortlist import Shortlist
 from ..setup.packages import additions_file
 from ..state.records import BoxRecord, Setup
@@ -48,7 +50,7 @@ class Attached:
     #: They are the session's own, and not carried over from the notebook's kernel.
     is_resumed: bool
     backlog: list[Backlog]
-    notes: list[str]
+    notes: list[Hint]
 
 
 class Attachment:
@@ -75,10 +77,10 @@ class Attachment:
         self._was_ended = session.state is State.ENDED
         #: The request comes from another kernel than the session's.
         self._joining = request.relay is not None and request.relay != session.record.relay
-        self._resuming = request.resume and (session.record.head is not None or session.lease is not None)
+        self._resuming = request.resume and bool(session.record.head or session.record.earlier or session.lease)
         self._starts_clean = not self._resuming and (request.fresh or self._joining or self._was_ended)
         self._in_bucket: tuple[str, Description] | None = None
-        self._notes: list[str] = []
+        self._notes: list[Hint] = []
         self._before = SessionBefore(sessions, lifecycle)
 
     async def run(self) -> Attached:
@@ -120,6 +122,11 @@ class Attachment:
             self._before = SessionBefore(self._sessions, self._lifecycle)
         await self._look_in_bucket()
         if self._request.resume and not self._resuming:
+            if is_for_rent(self._setup.target):
+                raise NotFound(
+                    "There is nothing to resume, so nothing was rented. Leave out --resume to start a new session. "
+                    "`status --all` lists the others, and --name chooses one."
+                )
             report.warn("There is nothing to resume, so this is a new session. `status --all` lists the others.")
         lease = session.lease
         if lease and not keeps_its_box(session, self._setup, self._request, self._share):
@@ -187,7 +194,8 @@ class Attachment:
         if not lease:
             variables = await self._lifecycle.wake(self._shortlist)
             box = self._lifecycle.box
-            self._record.first_price = box.price_per_hour * session.settings.nodes if box else None
+            if not self._request.as_wake:
+                self._record.first_price = box.price_per_hour * session.settings.nodes if box else None
             return variables
         self._warn_of_misfit(lease.box.record)
         session.ledger.save_box(lease.box.record, BoxState.RUNNING)
@@ -203,8 +211,7 @@ class Attachment:
         if request.name or not record.name or self._was_ended:
             record.name = self._sessions.free_name(request.name or record.name or self._default_name(), record)
         if request.relay:
-            record.key = request.key
-            record.notebook = request.notebook
+            record.tie_to(request.key, request.notebook, mark_of_file(request.notebook or ""))
 
     def _default_name(self) -> str:
         notebook = self._request.notebook
@@ -268,7 +275,8 @@ class Attachment:
                 record.earlier = None if current.id == record.brought_home else current.id
             if earlier := checkpoints.find(record.earlier):
                 held = counted(len(earlier.variables), "variable")
-                self._notes.append(f"Checkpoint {earlier.id} holds the {held} from before: `attach --resume` takes it.")
+                text = f"Checkpoint {earlier.id} holds the {held} from before: `attach --resume` takes it."
+                self._notes.append(Hint(text, (Step(f"Resume with the {held} from before", "attach", flag="resume"),)))
             await self._continue_from(None)
             if self._request.parcel:
                 self._before.note_parcel(await checkpoints.take_parcel(session.home.parcel(self._request.parcel)))
@@ -285,7 +293,8 @@ class Attachment:
             if self._joining:
                 return False  # work since then is what a new kernel resumes
             checkpoints.pin(current.id)
-            self._notes.append(f"`restore {current.id}` brings back the variables that this replaced.")
+            text = f"`restore {current.id}` brings back the variables that this replaced."
+            self._notes.append(Hint(text, (Step("Undo", "restore", current.id),)))
         await self._continue_from(wanted)
         return True
 

@@ -311,7 +311,9 @@ class Lifecycle:
         restored = None if session.lease else await self.wake()
         assert session.lease
         if restored is not None:
-            text = f"Woke on {session.lease.box.record.machine_id}, with {counted(len(restored), 'variable')} restored."
+            box = session.lease.box.record
+            rented = f" ({box.offer})" * box.is_rented
+            text = f"Woke on {box.machine_id}{rented}, with {counted(len(restored), 'variable')} restored."
             session.output.send(to_client.Progress(text, final=True))
         return session.lease
 

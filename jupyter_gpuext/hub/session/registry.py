@@ -14,7 +14,7 @@ from ...model import hints
 from ...model.errors import NotFound
 from ...model.states import State
 from ...model.text import quoted, suggestion
-from ..files.places import mark_of, with_parents
+from ..files.places import mark_of, mark_of_file, with_parents
 from ..fleet.fleet import Fleet
 from ..state.events import Events
 from ..state.ledger import Ledger
@@ -107,7 +107,10 @@ class Sessions:
         """The kernel's id finds a notebook that has been renamed."""
         records = self.records
         by_kernel = (one for one in records if kernel and one.kernel == kernel and one.state is not State.ENDED)
-        return next(by_kernel, None) or next((one for one in records if one.key == key), None)
+        at_path = [one for one in records if one.key == key]
+        file = mark_of_file(key) if at_path[1:] else None  # one may have been renamed over another
+        by_file = (one for one in at_path if file and file.is_of(one.notebook_mark))
+        return next(itertools.chain(by_kernel, by_file, at_path), None)
 
     def free_name(self, wanted: str, owner: SessionRecord) -> str:
         taken = {one.name for one in self._records.values() if one is not owner and one.state is not State.ENDED}

@@ -292,7 +292,7 @@ class BoxWatch(_Watch):
         elif self._is_idle():
             idle = format_duration(session.settings.idle)
             if self._box.idle.is_asking:
-                session.report.warn(f"The cell has waited for input for {idle}, so the session goes to sleep.")
+                session.report.warn(f"The cell has waited for you for {idle}, so the session goes to sleep.")
             session.report.log(f"Idle for {idle}")
             await self._lifecycle.release(unasked=True)
             if session.lease is not self.subject:

@@ -35,12 +35,17 @@ class Caller:
     warnings: list[str] = field(default_factory=list)
     waiting: bool = True
     hung_up: bool = False
+    #: Its last question was answered with No.
+    has_said_no: bool = False
     #: Only a stream of events has a place for warnings beside an error.
     is_streaming: bool = False
 
     def consent(self, *, yes: bool, may_interrupt: bool) -> None:
         self.yes = yes
         self.may_interrupt = may_interrupt
+
+    def note_answer(self, answer: str | None) -> None:
+        self.has_said_no = answer == "no"
 
     def finish(self) -> None:
         self.waiting = False
@@ -96,12 +101,15 @@ class Events:
         self._open[prompt.id] = (event, asyncio.get_running_loop().create_future(), caller)
         self.publish(event)
         try:
-            return await within(self._open[prompt.id][1], PROMPT_TIMEOUT_S)
+            answer = await within(self._open[prompt.id][1], PROMPT_TIMEOUT_S)
         except asyncio.TimeoutError:
-            return None
+            answer = None
         finally:
             del self._open[prompt.id]
             self.publish(Event("answered", session, prompt=prompt))
+        if caller:
+            caller.note_answer(answer)
+        return answer
 
     def repeat_prompts(self, session: str) -> None:
         """For a front end that has just turned to this session."""
@@ -174,10 +182,10 @@ class Reporter:
         if self._last_progress[0]:
             self.progress("")
 
-    def notice(self, text: str) -> None:
+    def notice(self, text: str, *, is_routine: bool = False) -> None:
         """Shown at once, where a warning waits for the end of its command."""
         self.log(text)
-        self.events.publish(Event("notice", self._session, printable(text)))
+        self.events.publish(Event("notice", self._session, printable(text), is_routine=is_routine))
 
     def warn(self, text: str) -> None:
         self.log(text)

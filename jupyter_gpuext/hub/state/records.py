@@ -60,7 +60,7 @@ class Setup:
 
 @dataclass
 class FolderMark:
-    """What tells a folder from any other, under whatever name."""
+    """What tells a folder or a file from any other, under whatever name."""
 
     device: int
     inode: int
@@ -117,6 +117,9 @@ class SessionRecord:
     folder_is_missing: bool = False
     #: Where its boxes' files went while the folder was missing, until the folder has them.
     rescue: str | None = None
+    notebook_mark: FolderMark | None = None
+    #: The notebook has moved to another folder since it was attached, so the next `attach` looks for its project.
+    notebook_has_left: bool = False
     #: Sessions with the same share their boxes, and their bill from that span on.
     share: str = ""
     shared_from_span: int = 0
@@ -165,6 +168,20 @@ class SessionRecord:
         self.relay = relay
         self.kernel = kernel
         self.detached_relay = None
+
+    def tie_to(self, key: str, notebook: str | None, mark: FolderMark | None) -> None:
+        self.key = key
+        self.notebook = notebook
+        self.notebook_mark = mark
+        self.notebook_has_left = False
+
+    def note_notebook_moved(self, path: str, mark: FolderMark | None, *, has_left: bool) -> None:
+        has_left |= self.notebook_has_left
+        self.tie_to(path, path, mark)
+        self.notebook_has_left = has_left
+
+    def note_notebook_replaced(self, mark: FolderMark) -> None:
+        self.notebook_mark = mark
 
     def note_detached(self, loaded: str | None) -> None:
         self.brought_home = loaded or self.brought_home

@@ -11,7 +11,8 @@ import ipywidgets as widgets
 from ...model.api import Prompt
 from ...model.text import stage_of
 from ...model.units import format_duration
-from .markup import Markup, button, faint, note, row, show, tag
+from ..tags import Markup, tag
+from .markup import button, faint, note, row, show
 
 SHOWN_STAGES = 6
 
@@ -24,6 +25,8 @@ class Activity:
         self._notes: list[Markup] = []
         self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._on_cancel: Callable[[], None] | None = None
+        #: The last question of this verb was answered with No.
+        self.was_declined = False
         self._text = widgets.HTML()
         self._question = widgets.HTML()
         self._typed = widgets.Text(description="Answer")
@@ -41,6 +44,7 @@ class Activity:
         self._stages = []
         self._notes = []
         self._on_cancel = on_cancel
+        self.was_declined = False
         self._next_steps.children = []
         show(self._cancel, on_cancel)
         self.draw()
@@ -83,6 +87,7 @@ class Activity:
         show(self._secret, prompt.kind == "secret")
         show(self._asking, True)
         answer = self._answers.get()
+        self.was_declined = answer is None
         self._typed.value = self._secret.value = ""
         show(self._asking, False)
         return "no" if answer is None and prompt.kind == "confirm" else answer

@@ -1,13 +1,13 @@
-"""HTML in which every value stays text."""
+"""The widget's style, and its small parts."""
 
 from __future__ import annotations
 
-import html
+from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
-from ...model.text import printable
+from ..tags import Markup, tag, with_code
 
 STYLE = """<style>
 .gpuext-w { max-width: 900px; padding: 8px 12px; border: 1px solid var(--jp-border-color2); border-radius: 4px; }
@@ -15,6 +15,7 @@ STYLE = """<style>
 .gpuext-w .widget-html-content { min-width: 0; overflow-wrap: anywhere; }
 .gpuext-w .jupyter-button { width: auto; }
 .gpuext-w .widget-checkbox { align-items: center; }
+.gpuext-w a { color: var(--jp-content-link-color); text-decoration: underline; }
 .gpuext-w .faint { color: var(--jp-ui-font-color2); }
 .gpuext-w .note { margin: 4px 0; padding: 4px 8px; border-left: 3px solid var(--jp-warn-color1); white-space: pre-line;
   background: var(--jp-layout-color2); }
@@ -44,21 +45,8 @@ STYLE = """<style>
 </style>"""
 
 
-class Markup(str):
-    """Text that is HTML already, and is not escaped again."""
-
-
-def tag(name: str, *content: object, **attributes: object) -> Markup:
-    """An attribute's underscores become dashes, and one at its end is dropped, as in `class_`."""
-    pairs = (f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"' for key, value in attributes.items())
-    inner = "".join(one if isinstance(one, Markup) else _text(one) for one in content)
-    return Markup(f"<{name}{''.join(pairs)}>{inner}</{name}>")
-
-
-def note(text: str, kind: str = "warning") -> Markup:
-    """The hub marks commands with backticks."""
-    parts = (tag("code", part) if index % 2 else part for index, part in enumerate(text.split("`")))
-    return tag("div", *parts, class_=f"note {kind}", role="alert" if kind == "error" else "status")
+def note(text: str, kind: str = "warning", *, after: Sequence[Markup] = ()) -> Markup:
+    return tag("div", *with_code(text), *after, class_=f"note {kind}", role="alert" if kind == "error" else "status")
 
 
 def faint(text: str) -> Markup:
@@ -77,10 +65,6 @@ def row(*children: Any) -> Any:
 
 def show(widget: Any, is_shown: object) -> None:
     widget.layout.display = None if is_shown else "none"
-
-
-def _text(value: object) -> str:
-    return html.escape(printable(str(value)))
 
 
 def field(kind: Any, label: str, width: int, **options: Any) -> Any:

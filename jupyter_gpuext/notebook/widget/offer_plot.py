@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ...model.api import OfferInfo
 from ...model.units import format_price
-from .markup import Markup, tag
+from ..tags import Markup, tag
 
 WIDTH = 760
 HEIGHT = 170

@@ -11,7 +11,8 @@ import ipywidgets as widgets
 from ...model.api import OfferInfo
 from ...model.text import printable
 from ...model.units import format_price
-from .markup import button, faint, row, show, tag
+from ..tags import tag
+from .markup import button, faint, row, show
 
 PAGE = 8
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from .markup import button, field, row, show, tag
+from ..tags import tag
+from .markup import button, field, row, show
 
 #: By scheme: its name, and what follows the scheme.
 PLACES = {

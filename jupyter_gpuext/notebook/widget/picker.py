@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from ...environment import laptop
 from ...model import api
 from ...model.errors import GpuextError
 from ...model.units import format_price
-from .markup import button, faint, field, note, row, show, tag
+from ..tags import tag
+from .markup import button, faint, field, note, row, show
 from .offer_plot import plot
 from .offer_table import OfferTable, gpu_of
 from .own_machine import PLACES, OwnMachine
@@ -33,6 +35,8 @@ class Picker:
         self._offers: list[api.OfferInfo] = []
         self._serial = 0
         self._fetched_at = 0.0
+        self._keys_seen = 0
+        self._key_pages: dict[str, str] = {}
         self._lock = threading.Lock()
         clouds = sorted({point.name for point in entry_points(group="jupyter_gpuext.providers")} - {"local", *PLACES})
         self._gpu = field(widgets.Text, "GPU", 150, placeholder="A100, 24GB…", continuous_update=False)
@@ -56,9 +60,20 @@ class Picker:
 
     def refresh(self, then: Callable[[], None] = lambda: None) -> None:
         self._serial += 1
+        self._keys_seen = self._keys_changed()
         self._status.value = faint("Asking the providers…")
         self._button.disabled = True
         threading.Thread(target=self._fetch, args=(self._serial, then), daemon=True).start()
+
+    @property
+    def has_missed_a_key(self) -> bool:
+        """One has been added or removed since the offers were listed."""
+        return self._keys_seen != self._keys_changed()
+
+    def _keys_changed(self) -> int:
+        with contextlib.suppress(OSError):
+            return self._client.home.keys_changed.stat().st_mtime_ns
+        return 0
 
     def _fetch(self, serial: int, then: Callable[[], None]) -> None:
         gpu = self._gpu.value.strip() or "any"
@@ -84,6 +99,11 @@ class Picker:
             self._status.value = notes
             self._table.fill(offers)
         then()
+        if not self._key_pages and any(offer.needs_login for offer in offers):
+            with contextlib.suppress(GpuextError):
+                providers = self._client.providers(api.ProviderRequest(laptop.provider_environ()))
+                self._key_pages = {one.name: one.key_page for one in providers if one.key_page.startswith("https://")}
+                self._show_need()
 
     def _words(self, offer: api.OfferInfo) -> list[str]:
         price = self._price.value.strip()
@@ -99,12 +119,18 @@ class Picker:
             f"Share the box of {offer.session}" if offer and offer.session else f"Attach{price or ''}"
         )
         self._line.value = tag("code", " ".join(["%gpu attach", *self._words(offer)])) if offer else ""
+        self._show_need()
+
+    def _show_need(self) -> None:
+        offer = self._table.chosen
         needs = offer and offer.needs
         show(self._need, needs)
         if offer and offer.needs_login:
-            self._need.value = note(
-                f"Renting there needs a key. Add it in the GPU sidebar, or run `{needs}` in a terminal."
-            )
+            # It is not typed here, as a notebook can store the values of its widgets.
+            text = f"Renting there needs a key. Add it in the GPU sidebar, or run `{needs}` in a terminal. "
+            page = self._key_pages.get(offer.provider)
+            link = [tag("a", "Get a key", href=page, target="_blank", rel="noopener")] if page else []
+            self._need.value = note(text, after=link)
         elif needs:
             self._need.value = note(f"Renting this needs {needs}.")
 

@@ -29,6 +29,8 @@ PATIENCE_S = 10.0
 #: The looks at a point take at most one part in this many of the time.
 LOOK_PACE = 100
 ASK_LINK_S = 1.0
+#: The function in which each debugger waits for its user, and its module.
+_PROMPTS = (("interaction", "pdb"), ("do_wait_suspend", "pydevd"))
 
 #: Saves at a point. Returns the variables and the reason, if the save shows that the cell cannot go on from there.
 SaveHere = Callable[[Order | None], tuple[Manifest, str] | None]
@@ -225,7 +227,7 @@ class SafePoints:
 
 def _is_at_debuggers_prompt() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("interaction", "pdb"):
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) not in _PROMPTS:
         frame = frame.f_back
     return frame is not None
 

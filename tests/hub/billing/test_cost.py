@@ -110,3 +110,11 @@ def test_a_sum_that_is_under_way_neither_holds_up_a_write_nor_sees_it(ledger):
         live(ledger, "b", offer, [(1, "creating"), (2, "destroyed")])
         assert cost_report(spans, ledger.clock.now(), {}).total == 1
     assert report_of(ledger, {}).total == 2
+
+
+def test_sessions_of_one_name_are_kept_apart(ledger):
+    offer = Offer("vast", Decimal(1))
+    live(ledger, "s1", offer, [(0, "creating"), (1, "destroyed")])
+    live(ledger, "s2", offer, [(2, "creating"), (5, "destroyed")])
+    report = report_of(ledger, {"s1": "Untitled", "s2": "Untitled"})
+    assert {one.session: one.total for one in report.by_session} == {"Untitled": 3, "Untitled (s1)": 1}

@@ -95,7 +95,8 @@ def test_failover_ends_at_the_price_cap_and_after_three_useless_boxes(clouds, re
     vast.stock(Stock(A100, "0.50", gone=True))
     for price, really in (("1.1", {"cuda": "11.8"}), ("1.2", {"disk_gb": 1}), ("1.3", {"gpu": "T4"}), ("1.4", {})):
         vast.stock(Stock(A100, price, really=really))
-    assert "No offer for A100 could be had" in renter.cli("attach", "A100", "--max-price", "1", status=1).stderr
+    said = renter.cli("attach", "A100", "--max-price", "1", status=1).stderr
+    assert "over the cap.\nNo offer for A100 could be had" in said  # the cause comes first
     assert vast.instances == [] and renter.json("status", "--all")[0]["cost"] == 0
     refusal = renter.cli("attach", "A100", status=1).stderr
     assert "stops at CUDA 11.8" in refusal and "1 of 54 GB free" in refusal and "3 useless boxes" in refusal
@@ -206,7 +207,9 @@ def test_sleep_destroys_and_a_wake_pays_at_most_a_quarter_more(clouds, renter):
     assert "1.25 times the first price" in refusal and "on runpod" in refusal
     kernel.run("%gpu set --max-price 2")
     woken = kernel.run("x")
-    assert woken.result == "[1]" and "Renting A100 SXM 80GB on runpod" in woken.stderr
+    line = woken.of("display_data", "update_display_data")[-1]["data"]["text/plain"]
+    assert woken.result == "[1]" and line.startswith("Woke on") and "A100 SXM 80GB on runpod" in line
+    assert "1.504 USD an hour" in line and woken.stderr == ""
 
 
 def test_another_target_moves_the_session(clouds, renter):

@@ -1,0 +1,1 @@
+"""What the VS Code extension runs as `gpuext editor …`. It is no verb, and changes with the extension."""
