@@ -1,4 +1,4 @@
-import { HubError } from "./errors.js";
+import { failureOf, HubError } from "./errors.js";
 import type { Actions, Checkpoint, CostReport, HubEvent, LogLine, OfferList, Outcome } from "./types.js";
 import type { Provider, Schemas, Session } from "./types.js";
 
@@ -10,7 +10,7 @@ export const API_VERSION = 1;
 export interface Following {
   /** Gets the action's progress, notices and questions. */
   onEvent?: (event: HubEvent) => void;
-  /** Aborting cancels a wake. Any other action goes on to its end. */
+  /** Aborting cancels a wake, a sleep, a checkpoint or a detach. Any other action goes on to its end. */
   signal?: AbortSignal;
 }
 
@@ -30,6 +30,11 @@ export class HubClient {
   /** Also one that has ended. `path` lies under the root of the Jupyter server that this client talks to. */
   async sessionOfNotebook(path: string, kernel = ""): Promise<Session | undefined> {
     return (await this.json<Session[]>(`/sessions?${new URLSearchParams({ all: "1", notebook: path, kernel })}`))[0];
+  }
+
+  /** `key` is the notebook's full path now. `notebook` is its path under a Jupyter server's root. */
+  notebookMoved(session: string, place: { key: string } | { notebook: string }): Promise<Session> {
+    return this.json(`/sessions/${encodeURIComponent(session)}/notebook?${new URLSearchParams(place)}`, {});
   }
 
   /** The runs that have changed since that version. Those that are settled come without their outputs. */
@@ -91,7 +96,7 @@ export class HubClient {
     const response = await this.request(path, body, { signal, headers: { Accept: "application/x-ndjson" } });
     for await (const line of lines(response, signal)) {
       const event = JSON.parse(line) as HubEvent;
-      if (event.error) throw new HubError(event.error);
+      if (event.error) throw failureOf(event.error);
       if (event.outcome) return event.outcome;
       onEvent?.(event);
     }

@@ -1,3 +1,4 @@
+import { inPlainWords } from "./format.js";
 import type { Hint, Schemas, Step } from "./types.js";
 
 /** A failure of the hub or of `%gpu`. Its `message` is the whole text, as a terminal shows it. */
@@ -15,6 +16,11 @@ export class HubError extends Error {
   }
 }
 
+/** An answer of No, after which the hub offers no step, is no failure. */
+export function failureOf(info: Schemas["ErrorInfo"]): Error {
+  return info.code === "needs_consent" && !info.hint?.steps.length ? new Declined(info.message) : new HubError(info);
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
@@ -23,7 +29,7 @@ export function messageOf(error: unknown): string {
 export interface HintHandlers {
   /** Shows a button for each label, and returns the one that was pressed. It throws if none was. */
   choose(text: string, labels: string[]): Promise<string>;
-  /** The verbs that this editor can run here. Each throws unless it succeeded. */
+  /** The verbs that this editor can run here. Each throws unless the failed attempt is to be made again. */
   verbs: Partial<Record<string, (step: Step) => Promise<unknown>>>;
 }
 
@@ -38,7 +44,7 @@ export async function followingHints<T>(attempt: (flags: string[]) => Promise<T>
       const steps = error.hint?.steps.filter(({ verb }) => !verb || editor.verbs[verb]) ?? [];
       if (!steps.length) throw error;
       const labels = steps.map(({ label }) => label);
-      const step = steps[labels.indexOf(await editor.choose(error.reason, labels))]!;
+      const step = steps[labels.indexOf(await editor.choose(inPlainWords(error.reason), labels))]!;
       if (step.verb) await editor.verbs[step.verb]?.(step);
       // `yes` would agree to questions that the user has not seen. Without it, they are asked again.
       else if (step.flag && step.flag !== "yes") flags.push(step.flag);

@@ -1,4 +1,4 @@
-import type { HubEvent, Offer, Session } from "./types.js";
+import type { Checkpoint, HubEvent, Offer, Session } from "./types.js";
 
 export function usd(amount: number): string {
   return amount > 0 && amount < 0.005 ? "<$0.01" : `$${amount.toFixed(2)}`;
@@ -27,6 +27,47 @@ export function ago(timestamp: string, nowMs: number): string {
   const seconds = (nowMs - Date.parse(timestamp)) / 1000;
   if (seconds >= 2 * 86400) return `${Math.floor(seconds / 86400)} days ago`;
   return seconds < 60 ? "just now" : `${duration(seconds - (seconds % 60))} ago`;
+}
+
+/** The time of day, after the date unless that is today's. */
+export function clockTime(timestamp: string, nowMs: number): string {
+  const time = new Date(timestamp);
+  const isToday = time.toDateString() === new Date(nowMs).toDateString();
+  const day = isToday ? {} : ({ month: "short", day: "numeric" } as const);
+  return time.toLocaleString(undefined, { ...day, hour: "numeric", minute: "2-digit", second: "2-digit" });
+}
+
+/** The cell that it was made after, by its number and first line. One that no cell led to is named by its variables. */
+export function checkpointTitle({ cell_count, cell_line, loop, variables }: Checkpoint): string {
+  if (loop) return `In a cell, at ${loop}`;
+  if (cell_line) return cell_count === null ? cell_line : `[${cell_count}] ${cell_line}`;
+  return variables.slice(0, 20).join(", ") || "No variables";
+}
+
+export function checkpointDetail({ created, variables, bytes: size, safe }: Checkpoint, nowMs: number): string {
+  const parts = [clockTime(created, nowMs), counted(variables.length, "variable"), bytes(size)];
+  return [...parts, ...(safe ? [] : ["not home yet"])].join(" · ");
+}
+
+const LIMIT_NAMES: Record<string, string> = {
+  budget: "budget",
+  "max-time": "time limit",
+  "max-price": "price limit",
+  provider: "provider",
+  idle: "idle time",
+  away: "time without the laptop",
+};
+
+/** The hub names a limit by its flag, which an editor has a field for. A command in backticks stays as it is. */
+export function inPlainWords(text: string): string {
+  const named = (part: string) =>
+    part.replace(/(?<![\w-])--([a-z-]+)/g, (flag, name: string) =>
+      Object.hasOwn(LIMIT_NAMES, name) ? LIMIT_NAMES[name]! : flag,
+    );
+  return text
+    .split("`")
+    .map((part, index) => (index % 2 ? part : named(part)))
+    .join("`");
 }
 
 export function bytes(count: number): string {
@@ -63,9 +104,12 @@ export function totalPerHour(sessions: readonly Session[]): number {
   return prices.reduce((sum, one) => sum + one.price_per_hour, 0);
 }
 
-/** The text of a `news` event. That of `sleepy` is written here, since an editor has a button in place of a verb. */
+/** The text of a `news` event. It names no verb that an editor has a button for. */
 export function newsText({ news, text }: HubEvent, session: Session | undefined): string {
   if (!session) return text ?? "";
+  if (news === "near_limit" || news === "limit_reached") {
+    return `${session.name}: ${inPlainWords(text ?? "").replace(/ Raise it with `set --[a-z-]+`\./, "")}`;
+  }
   if (news !== "sleepy") return `${session.name}: ${text}`;
   const when = session.sleeps_in_seconds ? `in ${duration(session.sleeps_in_seconds)}` : "soon";
   const risks = session.at_risk.length ? ` At risk: ${session.at_risk.join("; ")}.` : "";

@@ -6,5 +6,6 @@ export * from "./missed.js";
 export * from "./offers.js";
 export * from "./places.js";
 export * from "./runs.js";
+export * from "./standing.js";
 export * from "./store.js";
 export * from "./types.js";

@@ -1,4 +1,4 @@
-import { HubError } from "./errors.js";
+import { failureOf } from "./errors.js";
 import type { Outcome, Schemas } from "./types.js";
 
 /** IPython would evaluate what is in braces or follows a dollar sign, and a line break would start a statement. */
@@ -21,7 +21,7 @@ export function flagWord(name: string): string {
 export function magicOutcome(stdout: string, failure?: string): Outcome {
   // A cell that `--resume` follows may print after it.
   const printed = parseJson<Outcome & { error?: Schemas["ErrorInfo"] }>(stdout.slice(0, stdout.indexOf("\n}") + 2));
-  if (printed?.error) throw new HubError(printed.error);
+  if (printed?.error) throw failureOf(printed.error);
   if (printed) return { ...printed, warnings: [...printed.warnings, ...(failure ? [failure] : [])] };
   const step = "Install or upgrade jupyter-gpuext in the kernel's environment, and restart it.";
   throw new Error(`This notebook's kernel did not run \`%gpu\`. ${step}\n${failure ?? ""}`.trim());

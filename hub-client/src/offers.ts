@@ -74,6 +74,11 @@ export function attachWords(offer: Offer, filter: OfferFilter): string[] {
   return ["--offer", offer.id, ...(cap ? ["--max-price", cap] : [])];
 }
 
+/** The button that agrees to a dry run's plan. Null if it keeps the box that is up, so that there is nothing to agree to. */
+export function consentLabel({ offers }: Outcome): "Rent" | "Share" | null {
+  return !offers?.[0] ? null : offers[0].session ? "Share" : "Rent";
+}
+
 const PLAN_HOLDS_MS = 60_000;
 
 /**

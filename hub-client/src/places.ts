@@ -19,15 +19,21 @@ export function isPlace(name: string | undefined): name is Place {
   return !!name && Object.hasOwn(PLACES, name);
 }
 
-/** Null if the user backs out. The address may be typed with its scheme, or as `ssh host`. */
+export const GPUS_ASKED = "GPUs, such as 2 or a100:2, or nothing for your usual";
+
+/** The address may be typed with its scheme, or as `ssh host`. */
+export function placeChoice(place: Place, address: string, gpus: string): PlaceChoice {
+  const target = `${place}://${address.trim().replace(new RegExp(`^(${place}://|ssh\\s+)`, "i"), "")}`;
+  return { target, ...(gpus.trim() ? { gpus: gpus.trim() } : {}) };
+}
+
+/** Null if the user backs out. */
 export async function askPlace(place: Place, ask: AskText): Promise<PlaceChoice | null> {
   const title = `Attach to ${PLACES[place].name}`;
   const typed = (await ask(title, PLACES[place].asks))?.trim();
   if (typed === undefined || (!typed && place !== "k8s")) return null;
-  const target = `${place}://${typed.replace(new RegExp(`^(${place}://|ssh\\s+)`, "i"), "")}`;
-  if (place === "ssh") return { target };
-  const gpus = (await ask(title, "GPUs, such as 2 or a100:2, or nothing for your usual"))?.trim();
-  return gpus === undefined ? null : { target, ...(gpus ? { gpus } : {}) };
+  const gpus = place === "ssh" ? "" : await ask(title, GPUS_ASKED);
+  return typeof gpus === "string" ? placeChoice(place, typed, gpus) : null;
 }
 
 /** What to tell the user in place of asking for a key, for a provider that takes none. */

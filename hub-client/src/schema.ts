@@ -13,6 +13,7 @@ export interface components {
             error: components["schemas"]["ErrorInfo"] | null;
             usage: components["schemas"]["Usage"] | null;
             news: ("finished" | "limit_reached" | "near_limit" | "preempted" | "release_failed" | "silent" | "sleepy" | "stray" | "unguarded") | null;
+            is_routine: boolean;
         };
         State: "asleep" | "busy" | "ended" | "failed" | "ready" | "reconnecting" | "recovering" | "releasing" | "starting";
         Prompt: {
@@ -39,6 +40,7 @@ export interface components {
             files: components["schemas"]["OwnFile"][];
             summary: string;
             notes: string[];
+            steps: components["schemas"]["Step"][];
             executed: components["schemas"]["Executed"] | null;
         };
         SessionInfo: {
@@ -84,6 +86,9 @@ export interface components {
             workers: string[];
             away_seconds: number | null;
             not_run: string[];
+            earlier: components["schemas"]["CheckpointInfo"] | null;
+            is_detached: boolean;
+            limit_reached: string | null;
             shared_with: string[];
             running: components["schemas"]["Job"][];
         };
@@ -108,6 +113,8 @@ export interface components {
             ended: string | null;
             files_bytes: number;
             repeats: string | null;
+            cell_count: number | null;
+            cell_line: string | null;
         };
         OfferInfo: {
             id: string;
@@ -211,6 +218,12 @@ export interface components {
             bytes: number;
             not_kept: string | null;
         };
+        Step: {
+            label: string;
+            verb: string | null;
+            argument: string | null;
+            flag: string | null;
+        };
         Executed: {
             outputs: Record<string, never>[];
             failure: components["schemas"]["ErrorInfo"] | null;
@@ -224,12 +237,6 @@ export interface components {
         Hint: {
             text: string;
             steps: components["schemas"]["Step"][];
-        };
-        Step: {
-            label: string;
-            verb: string | null;
-            argument: string | null;
-            flag: string | null;
         };
         HubInfo: {
             version: string;
@@ -264,6 +271,7 @@ export interface components {
                 [key: string]: string;
             };
             secrets_of_cells: string[];
+            as_wake: boolean;
         };
         ClientContext: {
             python: string;
@@ -297,6 +305,19 @@ export interface components {
             paths: string[];
             requires: string[];
             entry_points: string;
+        };
+        Action: {
+            yes: boolean;
+            interrupt: boolean;
+            environ: {
+                [key: string]: string;
+            } | null;
+            provider_environ: {
+                [key: string]: string;
+            };
+            secrets: {
+                [key: string]: string;
+            };
         };
         LogLine: {
             time: string;
@@ -339,19 +360,6 @@ export interface components {
             };
             code: string;
             timeout_seconds: number | null;
-        };
-        Action: {
-            yes: boolean;
-            interrupt: boolean;
-            environ: {
-                [key: string]: string;
-            } | null;
-            provider_environ: {
-                [key: string]: string;
-            };
-            secrets: {
-                [key: string]: string;
-            };
         };
         SetRequest: {
             yes: boolean;
@@ -472,6 +480,21 @@ export interface components {
             to: string;
             home: string;
         };
+        ConflictRequest: {
+            yes: boolean;
+            interrupt: boolean;
+            environ: {
+                [key: string]: string;
+            } | null;
+            provider_environ: {
+                [key: string]: string;
+            };
+            secrets: {
+                [key: string]: string;
+            };
+            copy: string;
+            keep: "copy" | "original";
+        };
         ForwardRequest: {
             yes: boolean;
             interrupt: boolean;
@@ -486,6 +509,7 @@ export interface components {
             };
             port: number;
             local: number | null;
+            remove: boolean;
         };
         DetachRequest: {
             yes: boolean;
@@ -588,6 +612,7 @@ export interface components {
             status: "note" | "ok" | "problem";
             detail: string;
             key_page: string;
+            summary: string;
         };
         Capabilities: {
             kind: "container" | "host" | "job" | "pod" | "vm";

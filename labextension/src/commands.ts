@@ -1,10 +1,11 @@
-import { ago, counted, setUpWithoutKey } from "@jupyter-gpuext/hub-client";
+import { checkpointDetail, checkpointTitle, setUpWithoutKey } from "@jupyter-gpuext/hub-client";
 import type { Session } from "@jupyter-gpuext/hub-client";
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { InputDialog } from "@jupyterlab/apputils";
 import type { Services } from "./context";
 import { showError } from "./dialogs";
 import { gpuIcon } from "./icon";
+import { resumeOffer } from "./placement";
 
 export const NEW_NOTEBOOK = "gpuext:new-notebook";
 
@@ -15,9 +16,11 @@ async function pick<T>(title: string, items: readonly T[], label: (item: T) => s
 }
 
 /** Returns their ids. */
-export function addCommands(app: JupyterFrontEnd, { store, notebooks, actions, show, attachTo }: Services): string[] {
+export function addCommands(app: JupyterFrontEnd, { store, notebooks, actions, moves, show }: Services): string[] {
   const sessions = () => store.state.sessions ?? [];
-  const current = () => notebooks.sessionOf(notebooks.state.current);
+  const placement = () => notebooks.placement(notebooks.value.current);
+  const current = () => store.session(placement().session?.id);
+  const { attachTo } = moves;
 
   function add(name: string, label: string, run: () => unknown, isEnabled = () => true): string {
     const execute = async () => {
@@ -44,10 +47,10 @@ export function addCommands(app: JupyterFrontEnd, { store, notebooks, actions, s
   async function restore(session: Session): Promise<unknown> {
     const checkpoints = await store.client.checkpoints(session.id);
     if (!checkpoints.length) throw new Error("There is no checkpoint yet. Run a cell first.");
-    const chosen = await pick("Restore", checkpoints, ({ id, created, variables }) =>
-      [id, ago(created, Date.now()), counted(variables.length, "variable")].join(" · "),
+    const chosen = await pick("Restore", checkpoints, (one) =>
+      [checkpointTitle(one), checkpointDetail(one, Date.now()), one.id].join(" · "),
     );
-    return chosen && actions.restore(session, chosen.id);
+    return chosen && actions.restore(session, chosen);
   }
 
   async function addKey(): Promise<unknown> {
@@ -76,8 +79,14 @@ export function addCommands(app: JupyterFrontEnd, { store, notebooks, actions, s
     add(
       "detach",
       "Detach This Notebook",
-      () => notebooks.detach(notebooks.state.current!),
-      () => !!current(),
+      () => moves.detach(notebooks.value.current!),
+      () => placement().where === "box",
+    ),
+    add(
+      "resume",
+      "Resume This Notebook's GPU Session",
+      () => moves.resume(notebooks.value.current!),
+      () => !!resumeOffer(placement()),
     ),
     addForSession("sleep", "Put the GPU Session to Sleep", actions.sleep),
     addForSession("wake", "Wake the GPU Session, or Keep It Awake", actions.wake),

@@ -10,6 +10,11 @@ export function gpuextCommand(): string {
   return PageConfig.getOption("gpuextCommand");
 }
 
+/** The real path of the folder that the server shows. */
+export function serverRoot(): string {
+  return PageConfig.getOption("gpuextRoot");
+}
+
 /** Everything goes through the Jupyter server, which alone holds the hub's token. */
 export function connect(settings: ServerConnection.ISettings): HubStore {
   const client = new HubClient(async (path, init) => {

@@ -1,8 +1,10 @@
-import { messageOf } from "@jupyter-gpuext/hub-client";
-import type { HubState, HubStore, Place } from "@jupyter-gpuext/hub-client";
+import type { HubState, HubStore } from "@jupyter-gpuext/hub-client";
 import * as React from "react";
 import type { Actions } from "./actions";
-import type { Notebooks, NotebooksState } from "./notebooks";
+import type { Moves } from "./moves";
+import type { Notebooks } from "./notebooks";
+import type { Observable } from "./observable";
+import type { Tasks } from "./tasks";
 
 export type Tab = "Sessions" | "Offers" | "Spend";
 
@@ -10,8 +12,9 @@ export interface Services {
   store: HubStore;
   notebooks: Notebooks;
   actions: Actions;
+  moves: Moves;
+  tasks: Tasks;
   show: (tab: Tab) => void;
-  attachTo: (place: "local" | Place) => void;
 }
 
 export const ServicesContext = React.createContext<Services | null>(null);
@@ -25,9 +28,8 @@ export function useHub(): HubState {
   return React.useSyncExternalStore(store.subscribe, () => store.state);
 }
 
-export function useNotebooks(): NotebooksState {
-  const { notebooks } = useServices();
-  return React.useSyncExternalStore(notebooks.subscribe, () => notebooks.state);
+export function useValue<T>(observable: Observable<T>): T {
+  return React.useSyncExternalStore(observable.subscribe, () => observable.value);
 }
 
 export function useNow(): number {
@@ -41,7 +43,7 @@ export function useNow(): number {
 
 export interface Fetched<T> {
   value?: T;
-  error?: string;
+  error?: unknown;
   isLoading: boolean;
   reload: () => void;
 }
@@ -49,7 +51,7 @@ export interface Fetched<T> {
 /** Fetches again when `key` changes, once it has stood for `delayMs`. The earlier value stays meanwhile. */
 export function useFetched<T>(fetch: () => Promise<T>, key: string, delayMs = 0): Fetched<T> {
   const [round, reload] = React.useReducer((count: number) => count + 1, 0);
-  const [result, setResult] = React.useState<{ value?: T; error?: string; of?: string }>({});
+  const [result, setResult] = React.useState<{ value?: T; error?: unknown; of?: string }>({});
   const newest = React.useRef(fetch);
   const wanted = `${round} ${key}`;
   newest.current = fetch;
@@ -58,7 +60,7 @@ export function useFetched<T>(fetch: () => Promise<T>, key: string, delayMs = 0)
     const timer = setTimeout(() => {
       newest.current().then(
         (value) => isWanted && setResult({ value, of: wanted }),
-        (error: unknown) => isWanted && setResult({ error: messageOf(error), of: wanted }),
+        (error: unknown) => isWanted && setResult({ error, of: wanted }),
       );
     }, delayMs);
     return () => {

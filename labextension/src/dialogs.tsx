@@ -1,5 +1,5 @@
-import { Declined, duration, messageOf } from "@jupyter-gpuext/hub-client";
-import type { Prompt, Session } from "@jupyter-gpuext/hub-client";
+import { Declined, HubError, inPlainWords, messageOf } from "@jupyter-gpuext/hub-client";
+import type { Prompt } from "@jupyter-gpuext/hub-client";
 import { Dialog, InputDialog, showDialog } from "@jupyterlab/apputils";
 import * as React from "react";
 
@@ -14,7 +14,7 @@ function paragraphs(text: string): React.ReactElement {
     <div className="gpuext-dialog">
       {lines.map((line, index) => (
         <p key={index}>
-          <Sentence text={line} />
+          <Sentence text={inPlainWords(line)} />
         </p>
       ))}
     </div>
@@ -40,6 +40,22 @@ export async function showError(title: string, error: unknown): Promise<void> {
   await showDialog({ title, body: paragraphs(messageOf(error)), buttons: [Dialog.okButton({ label: "Close" })] });
 }
 
+/** Returns whether `work` succeeded, and has shown its error if not. */
+export async function reporting(title: string, work: () => Promise<unknown>): Promise<boolean> {
+  try {
+    await work();
+    return true;
+  } catch (error) {
+    void showError(title, error);
+    return false;
+  }
+}
+
+/** For a place that has fields or buttons for the next step, and so needs no advice about flags. */
+export function reasonOf(error: unknown): string {
+  return error instanceof HubError ? error.reason : messageOf(error);
+}
+
 export async function ask({ text, kind }: Omit<Prompt, "id">): Promise<string | null> {
   const title = "GPU session";
   if (kind !== "confirm") {
@@ -48,31 +64,4 @@ export async function ask({ text, kind }: Omit<Prompt, "id">): Promise<string | 
   }
   const buttons = [Dialog.cancelButton({ label: "No" }), Dialog.warnButton({ label: "Yes" })];
   return (await showDialog({ title, body: paragraphs(text), buttons, defaultButton: 0 })).button.accept ? "yes" : "no";
-}
-
-/** Returns those that were changed, as the flags of `set` take them. */
-export async function askLimits(session: Session): Promise<Record<string, string> | null> {
-  const time = (seconds: number | null) => (seconds === null ? "off" : duration(seconds).replace(" ", ""));
-  const fields = [
-    ["idle", "Sleep when idle for", time(session.idle_seconds)],
-    ["away", "Longest time without the laptop", time(session.away_seconds)],
-    ["budget", "Budget in USD", String(session.budget ?? "off")],
-    ["max_time", "Longest time on boxes", time(session.max_time_seconds)],
-    ["max_price", "Highest price in USD an hour", String(session.max_price ?? "off")],
-  ] as const;
-  const changed: Record<string, string> = {};
-  const body = (
-    <div className="gpuext-dialog">
-      {fields.map(([name, label, value]) => (
-        <label key={name} className="gpuext-field">
-          {label}
-          <input className="jp-mod-styled" defaultValue={value} onChange={(e) => (changed[name] = e.target.value)} />
-        </label>
-      ))}
-      <p className="gpuext-faint">Times read 90s, 15m or 1h30m. Write off for no limit.</p>
-    </div>
-  );
-  const buttons = [Dialog.cancelButton(), Dialog.okButton({ label: "Set" })];
-  const { button } = await showDialog({ title: `Limits of ${session.name}`, body, buttons });
-  return button.accept && Object.keys(changed).length ? changed : null;
 }

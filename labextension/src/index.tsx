@@ -1,8 +1,6 @@
-import { askPlace } from "@jupyter-gpuext/hub-client";
-import type { AskText, Place } from "@jupyter-gpuext/hub-client";
 import { ILayoutRestorer } from "@jupyterlab/application";
 import type { JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyterlab/application";
-import { ICommandPalette, InputDialog } from "@jupyterlab/apputils";
+import { ICommandPalette } from "@jupyterlab/apputils";
 import { ILauncher } from "@jupyterlab/launcher";
 import { INotebookTracker } from "@jupyterlab/notebook";
 import { IStatusBar } from "@jupyterlab/statusbar";
@@ -15,9 +13,13 @@ import { ServicesContext } from "./context";
 import type { Services } from "./context";
 import { TotalPerHour, WhereCellsRun } from "./indicators";
 import { restoreMissedOutput } from "./missed-output";
+import { Moves } from "./moves";
 import { announceNews } from "./news";
 import { Notebooks } from "./notebooks";
 import { Sidebar } from "./panel/sidebar";
+import { followRenames } from "./renames";
+import { Tasks } from "./tasks";
+import { keepFileListOffComms } from "./tree-page";
 
 function activate(
   app: JupyterFrontEnd,
@@ -27,26 +29,20 @@ function activate(
   statusBar: IStatusBar | null,
   restorer: ILayoutRestorer | null,
 ): void {
+  keepFileListOffComms(app.serviceManager.kernels);
   const store = connect(app.serviceManager.serverSettings);
-  const actions = new Actions(app, store);
-  const services: Services = {
+  // Its parts call on each other, but only once all are made.
+  const services = {
     store,
-    notebooks: new Notebooks(app, tracker, store, actions),
-    actions,
-    show: (tab) => sidebar.reveal(tab, app.shell),
-    attachTo: (place) => void attachTo(place),
-  };
+    notebooks: new Notebooks(app, tracker, store),
+    tasks: new Tasks(() => sidebar.reveal(app.shell)),
+    show: (tab) => sidebar.reveal(app.shell, tab),
+  } as Services;
+  services.actions = new Actions(app, services);
+  services.moves = new Moves(services);
   const sidebar = new Sidebar(services);
   const widget = (element: React.ReactElement) =>
     ReactWidget.create(<ServicesContext.Provider value={services}>{element}</ServicesContext.Provider>);
-
-  async function attachTo(place: "local" | Place): Promise<void> {
-    const ask: AskText = async (title, label) => (await InputDialog.getText({ title, label })).value;
-    const choice = place === "local" ? { target: place } : await askPlace(place, ask);
-    if (!choice) return;
-    services.show("Sessions");
-    await services.notebooks.attach([choice.target, ...(choice.gpus ? ["--gpus", choice.gpus] : [])], false);
-  }
 
   app.shell.add(sidebar, "left", { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
@@ -58,7 +54,8 @@ function activate(
     if (!panel.toolbar.insertAfter("cellType", "gpuext", item)) panel.toolbar.addItem("gpuext", item);
     void restoreMissedOutput(panel, store);
   });
-  announceNews(store, actions, () => services.show("Sessions"));
+  followRenames(app, tracker, services);
+  announceNews(store, services.actions, () => services.show("Sessions"));
   void app.restored.then(() => store.start());
 }
 

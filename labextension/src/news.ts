@@ -2,7 +2,7 @@ import { newsText } from "@jupyter-gpuext/hub-client";
 import type { HubEvent, HubStore, Session } from "@jupyter-gpuext/hub-client";
 import { Notification } from "@jupyterlab/apputils";
 import type { Actions } from "./actions";
-import { notify } from "./notify";
+import { announced, notify } from "./notify";
 
 /** A notification for each piece of news. A session's next one of that kind takes its place. */
 export function announceNews(store: HubStore, actions: Actions, showSessions: () => void): void {
@@ -31,6 +31,7 @@ export function announceNews(store: HubStore, actions: Actions, showSessions: ()
     if (event?.type === "state") dismiss(`${event.session} sleepy`);
     if (event?.type !== "news" || !event.news) return;
     const { news, session } = event;
+    announced.add(event.text ?? "");
     void store.refresh().then(() => {
       dismiss(`${session} ${news}`);
       shown.set(`${session} ${news}`, announce(news, newsText(event, store.session(session)), store.session(session)));

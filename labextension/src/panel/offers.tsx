@@ -5,13 +5,15 @@ import {
   cautions,
   gpuName,
   hourly,
+  inPlainWords,
   offerAge,
   offersRequest,
   setUpWithoutKey,
 } from "@jupyter-gpuext/hub-client";
-import type { Offer, OfferFilter, OfferList, OfferOrder, Provider } from "@jupyter-gpuext/hub-client";
+import type { Offer, OfferFilter, OfferList, OfferOrder, Step } from "@jupyter-gpuext/hub-client";
 import * as React from "react";
-import { useFetched, useNotebooks, useServices } from "../context";
+import { useFetched, useHub, useServices, useValue } from "../context";
+import { Sentence } from "../dialogs";
 import { OfferFilters } from "./offer-filters";
 import { OtherPlaces } from "./other-places";
 import { Awaited, Button, Note, Section } from "./parts";
@@ -23,39 +25,53 @@ const TYPING_MS = 300;
 let lastChoice = { filter: ANY_OFFER, order: "price" as OfferOrder };
 
 export function Offers(): React.ReactElement {
-  const { store, actions, notebooks, show } = useServices();
-  const { current, attaching } = useNotebooks();
+  const { store, actions, notebooks, moves } = useServices();
+  const { current } = useValue(notebooks);
+  const isMoving = useValue(moves).length > 0;
+  const keys = useValue(actions.keysAdded);
+  const boxes = useHub().sessions?.filter(({ state }) => state === "ready" || state === "busy");
+  const placement = notebooks.placement(current);
   const [choice, setChoice] = React.useState(lastChoice);
   const { filter, order } = choice;
   const [shown, setShown] = React.useState(PAGE);
   const request = offersRequest(filter);
-  const providers = useFetched(() => store.client.providers(), "");
-  const offers = useFetched(() => store.client.offers(request), JSON.stringify(request), TYPING_MS);
+  const providers = useFetched(() => store.client.providers(), String(keys));
+  const asked = JSON.stringify([request, keys, boxes?.map(({ name, box_id }) => [name, box_id])]);
+  const offers = useFetched(() => store.client.offers(request), asked, TYPING_MS);
 
   function choose(filter: OfferFilter, order: OfferOrder): void {
     setChoice((lastChoice = { filter, order }));
     setShown(PAGE);
   }
 
-  async function addKey(provider: Provider): Promise<void> {
-    if (await actions.addKey(provider)) [providers, offers].forEach((one) => one.reload());
+  async function attach(offer: Offer): Promise<void> {
+    if (!(await moves.attach(attachWords(offer, filter), true))) offers.reload();
   }
 
-  async function attach(offer: Offer): Promise<void> {
-    if (await notebooks.attach(attachWords(offer, filter), true)) show("Sessions");
-    else offers.reload();
+  function taking({ flag, verb }: Step): (() => void) | undefined {
+    if (flag === "spot") return () => choose({ ...filter, spot: true }, order);
+    return verb === "offers" ? () => choose(ANY_OFFER, order) : undefined;
   }
 
   function button(offer: Offer): React.ReactElement {
+    const own = placement.session;
+    if (current && own?.box_id && offer.session && [own.name, ...own.shared_with].includes(offer.session)) {
+      if (placement.where === "box") return <span className="gpuext-tag">in use</span>;
+      return (
+        <Button kind="primary" disabled={isMoving} onClick={() => moves.resume(current)}>
+          Resume
+        </Button>
+      );
+    }
     const provider = providers.value?.find(({ name }) => name === offer.provider);
     if (offer.needs_login && provider && !provider.key_source)
-      return <Button onClick={() => addKey(provider)}>Add a key</Button>;
-    if (offer.needs) return <span className="gpuext-faint">Needs {offer.needs.replaceAll("`", "")}</span>;
+      return <Button onClick={() => actions.addKey(provider)}>Add a key</Button>;
+    if (offer.needs) return <span className="gpuext-faint">Needs {inPlainWords(offer.needs).replaceAll("`", "")}</span>;
     const label = offer.session
       ? `Share the box of ${offer.session}`
       : `Attach ${gpuName(offer)} on ${offer.provider} for ${hourly(offer.price_per_hour)}`;
     return (
-      <Button kind="primary" label={label} disabled={!!attaching} onClick={() => attach(offer)}>
+      <Button kind="primary" label={label} disabled={isMoving} onClick={() => attach(offer)}>
         {offer.session ? "Share" : "Attach"}
       </Button>
     );
@@ -95,12 +111,14 @@ export function Offers(): React.ReactElement {
                 <li key={provider.name}>
                   <div>
                     <p>{provider.title}</p>
-                    {(provider.key_source || provider.status === "problem" || setUpWithoutKey(provider)) && (
-                      <p className="gpuext-faint">{provider.detail}</p>
+                    {provider.summary && (
+                      <p className="gpuext-faint">
+                        <Sentence text={provider.summary} />
+                      </p>
                     )}
                   </div>
                   {!setUpWithoutKey(provider) && (
-                    <Button label={`Add a key for ${provider.title}`} onClick={() => addKey(provider)}>
+                    <Button label={`Add a key for ${provider.title}`} onClick={() => actions.addKey(provider)}>
                       {provider.key_source ? "Replace" : "Add a key"}
                     </Button>
                   )}
@@ -113,7 +131,7 @@ export function Offers(): React.ReactElement {
           <OtherPlaces />
         </div>
       </Section>
-      <Awaited fetched={offers} doing="Asking the providers">
+      <Awaited fetched={offers} doing="Asking the providers" taking={taking}>
         {list}
       </Awaited>
     </>
@@ -123,9 +141,10 @@ export function Offers(): React.ReactElement {
 function OfferRow({ offer, button }: { offer: Offer; button: React.ReactElement }): React.ReactElement {
   const reliability = offer.reliability !== null && `${(100 * offer.reliability).toFixed(1)}% reliable`;
   return (
-    <li className="gpuext-offer">
+    <li className="gpuext-offer" data-up={!!offer.session}>
       <p>
-        <strong>{gpuName(offer)}</strong> {offer.spot && <span className="gpuext-tag">spot</span>}
+        <strong>{gpuName(offer)}</strong> {offer.spot && <span className="gpuext-tag">spot</span>}{" "}
+        {offer.session && <span className="gpuext-tag">your box</span>}
       </p>
       <strong>{hourly(offer.price_per_hour)}</strong>
       <div className="gpuext-faint">

@@ -6,7 +6,7 @@ import { Button } from "./parts";
 
 /** Where cells can run with nothing rented. */
 export function OtherPlaces(): React.ReactElement {
-  const { attachTo } = useServices();
+  const { attachTo } = useServices().moves;
   return (
     <>
       {Object.entries(PLACES).map(([place, { name }]) => (

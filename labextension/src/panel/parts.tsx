@@ -1,6 +1,8 @@
+import { HubError, inPlainWords } from "@jupyter-gpuext/hub-client";
+import type { Step } from "@jupyter-gpuext/hub-client";
 import * as React from "react";
 import type { Fetched } from "../context";
-import { Sentence } from "../dialogs";
+import { reasonOf, Sentence } from "../dialogs";
 
 interface ButtonProps {
   children: React.ReactNode;
@@ -33,10 +35,10 @@ export function Button({ children, onClick, kind, label, disabled }: ButtonProps
   );
 }
 
-export function Note({ kind, text }: { kind: "error" | "warning"; text: string }): React.ReactElement {
+export function Note({ kind, text }: { kind: "error" | "warning" | "info"; text: string }): React.ReactElement {
   return (
     <p className="gpuext-note" data-kind={kind} role={kind === "error" ? "alert" : "status"}>
-      <Sentence text={text} />
+      <Sentence text={inPlainWords(text)} />
     </p>
   );
 }
@@ -53,15 +55,30 @@ interface AwaitedProps<T> {
   fetched: Fetched<T>;
   doing: string;
   children: (value: T) => React.ReactNode;
+  /** How to take a step of an error's hint, if that can be done here. */
+  taking?: (step: Step) => (() => unknown) | undefined;
 }
 
-export function Awaited<T>({ fetched, doing, children }: AwaitedProps<T>): React.ReactElement {
+export function Awaited<T>({ fetched, doing, children, taking }: AwaitedProps<T>): React.ReactElement {
   if (fetched.value !== undefined) return <>{children(fetched.value)}</>;
   if (fetched.isLoading) return <Loading text={doing} />;
+  const steps = fetched.error instanceof HubError ? (fetched.error.hint?.steps ?? []) : [];
   return (
     <div>
-      <Note kind="error" text={fetched.error ?? ""} />
-      <Button onClick={fetched.reload}>Try again</Button>
+      <Note kind="error" text={reasonOf(fetched.error)} />
+      <div className="gpuext-buttons">
+        {steps.map((step) => {
+          const take = taking?.(step);
+          return (
+            take && (
+              <Button key={step.label} kind="primary" onClick={take}>
+                {step.label}
+              </Button>
+            )
+          );
+        })}
+        <Button onClick={fetched.reload}>Try again</Button>
+      </div>
     </div>
   );
 }

@@ -1,4 +1,4 @@
-import { ago, bytes } from "@jupyter-gpuext/hub-client";
+import { checkpointDetail, checkpointTitle } from "@jupyter-gpuext/hub-client";
 import type { Checkpoint, Session } from "@jupyter-gpuext/hub-client";
 import * as React from "react";
 import { useFetched, useHub, useServices } from "../context";
@@ -9,24 +9,23 @@ const LOG_LINES = 200;
 export function Checkpoints({ session }: { session: Session }): React.ReactElement {
   const { store, actions } = useServices();
   const fetched = useFetched(() => store.client.checkpoints(session.id), `${session.checkpoint?.id} ${session.state}`);
-  const row = ({ id, created, variables, skipped, safe, loop, bytes: size }: Checkpoint) => (
-    <li key={id} aria-label={`Checkpoint ${id}`}>
-      <div>
-        <p className="gpuext-clipped" title={variables.join(", ")}>
-          {variables.slice(0, 20).join(", ") || "No variables"}
-        </p>
-        <p className="gpuext-faint" title={`Checkpoint ${id}`}>
-          {[ago(created, Date.now()), bytes(size), loop, !safe && "not home yet"].filter(Boolean).join(" · ")}
-        </p>
-        {skipped.length > 0 && <p className="gpuext-faint">Not saved: {skipped.join(", ")}</p>}
-      </div>
-      {id === session.checkpoint?.id ? (
-        <span className="gpuext-tag">current</span>
-      ) : (
-        <Button onClick={() => actions.restore(session, id)}>Restore</Button>
-      )}
-    </li>
-  );
+  const row = (checkpoint: Checkpoint) => {
+    const { id, variables, skipped } = checkpoint;
+    return (
+      <li key={id} aria-label={`Checkpoint ${id}`}>
+        <div title={`Checkpoint ${id}: ${variables.join(", ")}`}>
+          <p className="gpuext-clipped">{checkpointTitle(checkpoint)}</p>
+          <p className="gpuext-faint">{checkpointDetail(checkpoint, Date.now())}</p>
+          {skipped.length > 0 && <p className="gpuext-faint">Not saved: {skipped.join(", ")}</p>}
+        </div>
+        {id === session.checkpoint?.id ? (
+          <span className="gpuext-tag">current</span>
+        ) : (
+          <Button onClick={() => actions.restore(session, checkpoint)}>Restore</Button>
+        )}
+      </li>
+    );
+  };
   return (
     <Awaited fetched={fetched} doing="Listing checkpoints">
       {(list) =>
@@ -40,23 +39,6 @@ export function Checkpoints({ session }: { session: Session }): React.ReactEleme
   );
 }
 
-export function Files({ session }: { session: Session }): React.ReactElement {
-  const { actions } = useServices();
-  const conflicts = session.conflicts ?? [];
-  return (
-    <>
-      <p className="gpuext-faint">{session.folder}</p>
-      <p>{conflicts.length ? "Both sides changed these, so the box's version is beside yours:" : "No conflicts."}</p>
-      <ul className="gpuext-rows gpuext-scroll">
-        {conflicts.map((path) => (
-          <li key={path}>{path}</li>
-        ))}
-      </ul>
-      {session.box_id && <Button onClick={() => actions.sync(session)}>Sync now</Button>}
-    </>
-  );
-}
-
 export function Ports({ session }: { session: Session }): React.ReactElement {
   const { actions } = useServices();
   return (
@@ -65,10 +47,15 @@ export function Ports({ session }: { session: Session }): React.ReactElement {
       <ul className="gpuext-rows">
         {session.forwards?.map(({ port, local }) => (
           <li key={port}>
-            <span>Port {port}</span>
-            <a href={`http://localhost:${local}`} target="_blank" rel="noreferrer">
-              localhost:{local}
-            </a>
+            <div>
+              <p>Port {port}</p>
+              <a href={`http://localhost:${local}`} target="_blank" rel="noreferrer">
+                localhost:{local}
+              </a>
+            </div>
+            <Button label={`Remove port ${port}`} onClick={() => actions.removePort(session, port)}>
+              Remove
+            </Button>
           </li>
         ))}
       </ul>

@@ -1,14 +1,19 @@
+import { checkpointDetail, resumable } from "@jupyter-gpuext/hub-client";
 import * as React from "react";
-import { useHub, useNotebooks, useServices } from "../context";
+import { serverRoot } from "../connection";
+import { useFetched, useHub, useServices, useValue } from "../context";
 import { gpuIcon } from "../icon";
+import { underRoot } from "../paths";
+import { resumeOffer } from "../placement";
 import { OtherPlaces } from "./other-places";
-import { Button, Loading, Note } from "./parts";
+import { Button, Loading, Note, Section } from "./parts";
 import { SessionCard } from "./session-card";
 
-export function Sessions(): React.ReactElement | null {
-  const { store, notebooks, show } = useServices();
+export function Sessions(): React.ReactElement {
+  const { store, notebooks, moves, show } = useServices();
   const { sessions, error } = useHub();
-  const { current, attaching } = useNotebooks();
+  const { current } = useValue(notebooks);
+  const isMoving = useValue(moves).length > 0;
   if (!sessions && !error) return <Loading text="Looking for sessions" />;
   if (!sessions) {
     return (
@@ -18,19 +23,58 @@ export function Sessions(): React.ReactElement | null {
       </div>
     );
   }
-  if (!sessions.length) return attaching ? null : <Welcome />;
-  const own = notebooks.sessionOf(current);
+  const placement = notebooks.placement(current);
+  const { where, session } = placement;
+  const own = session && (sessions.includes(session) || where === "nowhere" || resumeOffer(placement)) ? [session] : [];
+  const cards = [...own, ...sessions.filter((one) => one !== session)];
+  const canResume = !!resumeOffer(placement);
   return (
     <>
-      {current && !own && !attaching && (
-        <Button kind="primary" onClick={() => show("Offers")}>
-          Attach this notebook…
+      {!cards.length && !isMoving && <Welcome />}
+      {cards.length > 0 && current && (where === "laptop" || where === "nowhere") && !isMoving && (
+        <Button kind={canResume ? undefined : "primary"} onClick={() => show("Offers")}>
+          {canResume ? "Start anew on a GPU…" : "Attach this notebook…"}
         </Button>
       )}
-      {[...(own ? [own] : []), ...sessions.filter((session) => session !== own)].map((session) => (
-        <SessionCard key={session.id} session={session} notebook={session === own ? current : null} />
+      {cards.map((one) => (
+        <SessionCard key={one.id} session={one} />
       ))}
+      <Ended shown={cards.map(({ id }) => id)} />
     </>
+  );
+}
+
+/** Those of other notebooks that have ended with variables. */
+function Ended({ shown }: { shown: string[] }): React.ReactElement | null {
+  const { store, actions, notebooks, moves } = useServices();
+  const { value = [] } = useFetched(() => store.client.sessions(true), shown.join());
+  const rows = value.flatMap((session) => {
+    const { id, name, state, notebook: path } = session;
+    const saved = resumable(session, false);
+    if (state !== "ended" || shown.includes(id) || !saved || !path || !underRoot(serverRoot(), path)) return [];
+    // Notebook 7 opens it in another tab, whose own card then has the button.
+    const resume = async () => {
+      const panel = (await actions.open(path)) && notebooks.value.current;
+      if (panel) await panel.sessionContext.ready.then(() => notebooks.look(panel));
+      if (panel && notebooks.panelOf(session) === panel) await moves.resume(panel);
+    };
+    return (
+      <li key={id}>
+        <div title={path}>
+          <p>{name}</p>
+          <p className="gpuext-faint">{checkpointDetail(saved, Date.now())}</p>
+        </div>
+        <Button label={`Resume ${name}`} onClick={resume}>
+          Resume
+        </Button>
+      </li>
+    );
+  });
+  if (!rows.length) return null;
+  return (
+    <Section title="Shut down, with saved variables" badge={rows.length}>
+      <ul className="gpuext-rows gpuext-scroll">{rows}</ul>
+    </Section>
   );
 }
 

@@ -1,15 +1,15 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { ReactWidget } from "@jupyterlab/ui-components";
 import * as React from "react";
-import { ServicesContext, useHub, useNotebooks } from "../context";
+import { ServicesContext, useHub, useServices, useValue } from "../context";
 import type { Services, Tab } from "../context";
 import { gpuIcon } from "../icon";
-import { Attaching } from "./attaching";
 import { Offers } from "./offers";
 import { Note } from "./parts";
 import { Questions } from "./questions";
 import { Sessions } from "./sessions";
 import { Spend } from "./spend";
+import { TaskCard } from "./task-card";
 
 const TABS: Tab[] = ["Sessions", "Offers", "Spend"];
 
@@ -25,7 +25,7 @@ export class Sidebar extends ReactWidget {
     this.node.setAttribute("aria-label", "GPU sessions");
   }
 
-  reveal(tab: Tab, shell: JupyterFrontEnd.IShell): void {
+  reveal(shell: JupyterFrontEnd.IShell, tab = this.tab): void {
     this.select(tab);
     // Notebook 7 shows a side panel only through this method of its own.
     const notebookShell = shell as { expandLeft?: (id: string) => void };
@@ -59,7 +59,7 @@ export class Sidebar extends ReactWidget {
 
 function Panel({ tab, select }: { tab: Tab; select: (tab: Tab) => void }): React.ReactElement {
   const { error, sessions } = useHub();
-  const { attaching } = useNotebooks();
+  const tasks = useValue(useServices().tasks);
 
   function onKeyDown(event: React.KeyboardEvent): void {
     const step = { ArrowRight: 1, ArrowLeft: TABS.length - 1 }[event.key];
@@ -85,7 +85,7 @@ function Panel({ tab, select }: { tab: Tab; select: (tab: Tab) => void }): React
         ))}
       </div>
       {error && sessions && <Note kind="error" text={`${error} What you see may be out of date. Trying again…`} />}
-      {attaching ? <Attaching attaching={attaching} /> : <Questions />}
+      {tasks.length ? tasks.map((task) => <TaskCard key={task.id} task={task} />) : <Questions />}
       <div role="tabpanel" aria-label={tab} className="gpuext-page">
         {tab === "Sessions" ? <Sessions /> : tab === "Offers" ? <Offers /> : <Spend />}
       </div>
