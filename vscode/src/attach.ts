@@ -1,23 +1,27 @@
 import {
   askPlace,
+  consentLabel,
   Declined,
   flagFields,
   flagWord,
   followingHints,
+  HubError,
   isPlace,
   priceConsent,
 } from "@jupyter-gpuext/hub-client";
 import type { Following, HintHandlers, Outcome, Schemas, Session } from "@jupyter-gpuext/hub-client";
-import { randomBytes } from "node:crypto";
 import { realpathSync } from "node:fs";
 import { basename, dirname } from "node:path";
 import type { NotebookDocument } from "vscode";
+import { fillIn } from "./form.js";
 import { variables } from "./hub.js";
 import type { Hub } from "./hub.js";
 import { hasJupyter, kernelOf, runMagic } from "./jupyter.js";
-import { pickOffer } from "./offer-pick.js";
+import { liveOfferLike, pickOffer, resumeItems } from "./offer-pick.js";
 import type { Choice } from "./offer-pick.js";
 import type { Sessions } from "./sessions.js";
+import { savedPath } from "./ties.js";
+import type { Tie, Ties } from "./ties.js";
 import { chosen } from "./ui.js";
 import type { Ui } from "./ui.js";
 
@@ -32,14 +36,21 @@ export async function attachWithConsent(
   rents: boolean,
   attempt: Attempt,
 ): Promise<Outcome> {
-  const run = (title: string, flags: string[]) => ui.follow(title, (following) => attempt(flags, following), true);
+  // Its summary has its warnings.
+  const dryRun = async (following: Required<Following>) => ({
+    ...(await attempt(["dry_run"], following)),
+    warnings: [],
+  });
   const checkPrice = priceConsent(
-    () => run("Checking the price", ["dry_run"]),
-    ({ message }) => ui.agree(`Rent a GPU for ${name}?`, message, "Rent"),
+    () => ui.follow("Checking the price", dryRun, true),
+    async (plan) => {
+      const label = consentLabel(plan);
+      return !label || ui.agree(`${label} a GPU for ${name}?`, plan.summary || plan.message, label);
+    },
   );
   const attach = async (flags: string[]) => {
     if (rents) await checkPrice();
-    return run(`Attaching ${name}`, flags);
+    return ui.follow(`Attaching ${name}`, (following) => attempt(flags, following), true);
   };
   const outcome = await followingHints(attach, hintHandlers(`Could not attach ${name}`));
   ui.tell(outcome);
@@ -52,10 +63,11 @@ export class Attacher {
     private readonly ui: Ui,
     private readonly hub: Hub,
     private readonly sessions: Pick<Sessions, "addKey" | "hintHandlers">,
+    private readonly ties: Ties,
   ) {}
 
   /** Through Microsoft's extension. False if it has no kernel for this notebook, and our own is to run its cells. */
-  async throughJupyter(notebook: NotebookDocument, target?: string): Promise<boolean> {
+  async throughJupyter(notebook: NotebookDocument, given?: Choice): Promise<boolean> {
     const { vscode } = this.ui;
     const kernel = await kernelOf(vscode, notebook.uri);
     if (!kernel) {
@@ -67,67 +79,97 @@ export class Attacher {
       return false;
     }
     const name = basename(notebook.uri.path);
-    const choice = await this.choose(name, target);
-    const options = Object.entries(this.options(choice)).flatMap(([key, value]) => [flagWord(key), value]);
-    const words = ["attach", ...(choice.offer ? ["--offer", choice.offer.id] : [choice.target ?? ""]), ...options];
-    await attachWithConsent(this.ui, this.sessions.hintHandlers, name, !!choice.offer, (flags, following) =>
-      runMagic(vscode, kernel, this.hub.store, [...words, ...flags.map(flagWord)], following),
-    );
+    const session = await this.ties.sessionOf(notebook.uri);
+    const choice = given ?? (await this.pick(name, session, !!session?.attached));
+    await this.carryOut(name, choice, ({ offer, target }, options) => {
+      const place = offer ? ["--offer", offer.id] : target ? [target] : [];
+      const words = ["attach", ...place, ...Object.entries(options).flatMap(([key, value]) => [flagWord(key), value])];
+      return (flags, following) =>
+        runMagic(vscode, kernel, this.hub.store, [...words, ...flags.map(flagWord)], following);
+    });
     return true;
   }
 
-  /** For our own kernel. Returns the id under which its socket is to be opened too. */
-  async notebook(notebook: NotebookDocument, relay: string | undefined, target?: string): Promise<[Session, string]> {
-    if (notebook.uri.scheme !== "file") throw new Error("Save the notebook first, so that it has a folder to sync.");
-    const path = realpathSync(notebook.uri.fsPath);
-    relay ??= randomBytes(8).toString("hex");
-    return [await this.direct({ key: path, notebook: path, default_folder: dirname(path), relay }, target), relay];
+  /** For our own kernel. */
+  async notebook({ uri }: NotebookDocument, given?: Choice): Promise<Tie> {
+    const isInUse = !!(await this.ties.inUse(uri));
+    const name = basename(savedPath(uri));
+    const choice = given ?? (await this.pick(name, await this.ties.sessionOf(uri), isInUse));
+    const [path, relay] = [savedPath(uri), await this.ties.relayFor(uri)];
+    const { id } = await this.direct({ key: path, notebook: path, default_folder: dirname(path), relay }, choice);
+    return { session: id, relay };
   }
 
-  async folder(path: string | undefined, target?: string): Promise<Session> {
+  async folder(path: string | undefined, given?: Choice): Promise<Session> {
     const { workspace, window } = this.ui.vscode;
     const folders = workspace.workspaceFolders ?? [];
     if (!path && !folders.length)
       throw new Error("Open a notebook or a folder first, so that there is something to attach.");
     path ??= chosen(folders.length > 1 ? await window.showWorkspaceFolderPick() : folders[0]).uri.fsPath;
-    return this.direct({ key: realpathSync(path), default_folder: realpathSync(path) }, target);
+    const key = realpathSync(path);
+    await this.hub.start();
+    const session = await this.hub.sessionOfKey(key);
+    const choice = given ?? (await this.pick(basename(key), session, session?.state !== "ended"));
+    return this.direct({ key, default_folder: key }, choice);
   }
 
-  private async direct(place: Partial<Schemas["AttachRequest"]> & { key: string }, target?: string): Promise<Session> {
-    const name = basename(place.key);
-    const choice = await this.choose(name, target);
+  private async direct(place: Partial<Schemas["AttachRequest"]> & { key: string }, choice: Choice): Promise<Session> {
     const { context, secrets } = await this.hub.start(true);
-    const wish = { target: choice.target, offer: choice.offer?.id, options: this.options(choice) };
-    const request = { ...place, ...wish, context, secrets: variables(secrets) };
-    const { session } = await attachWithConsent(
-      this.ui,
-      this.sessions.hintHandlers,
-      name,
-      !!choice.offer,
-      (flags, following) => this.hub.client.attach({ ...request, ...flagFields(flags) }, following),
-    );
+    const { session } = await this.carryOut(basename(place.key), choice, ({ offer, target }, options) => {
+      const request = { ...place, target, offer: offer?.id, options, context, secrets: variables(secrets) };
+      return (flags, following) => this.hub.client.attach({ ...request, ...flagFields(flags) }, following);
+    });
     await this.hub.store.refresh();
     return chosen(session);
   }
 
-  private async choose(name: string, target?: string): Promise<Choice> {
+  /** `isInUse` says that the notebook's kernel has the session's present variables. */
+  private async pick(name: string, session: Session | undefined, isInUse: boolean): Promise<Choice> {
     await this.hub.start();
-    const choice: Choice = target ? { target } : await pickOffer(this.ui.vscode, this.hub.client, `Attach ${name}`);
-    if (isPlace(choice.target)) {
-      const ask = (title: string, prompt: string) => this.ui.vscode.window.showInputBox({ title, prompt });
-      return chosen(await askPlace(choice.target, ask));
-    }
+    const choice = await pickOffer(this.ui.vscode, this.hub.client, `Attach ${name}`, resumeItems(session, isInUse));
     const { offer } = choice;
-    if (offer?.needs_login) await this.sessions.addKey(offer.provider);
-    else if (offer?.needs) {
+    if (offer?.needs_login) {
+      await this.sessions.addKey(offer.provider);
+      return { ...choice, offer: await liveOfferLike(this.hub.client, offer) };
+    }
+    if (offer?.needs) {
       this.ui.warn(`Renting that needs ${offer.needs}.`);
       throw new Declined();
     }
     return choice;
   }
 
+  /** The address of a place is asked for until it has worked. */
+  private async carryOut(
+    name: string,
+    choice: Choice,
+    attemptFor: (choice: Choice, options: Record<string, string>) => Attempt,
+  ): Promise<Outcome> {
+    const { ui, sessions } = this;
+    const { offer, resume, target } = choice;
+    if (isPlace(target)) {
+      return fillIn(ui.vscode, async (ask) => {
+        const place = chosen(await askPlace(target, (title, prompt) => ask({ title, prompt })));
+        const attempt = attemptFor(place, this.options(place));
+        return attachWithConsent(ui, sessions.hintHandlers, name, false, (...given) => attempt(...given).catch(toForm));
+      });
+    }
+    const attempt = attemptFor(choice, resume ? {} : this.options(choice));
+    // The box may have gone while the list was open, so only the plan says whether one is rented.
+    const rents = !!(offer ?? resume?.rents);
+    return attachWithConsent(ui, sessions.hintHandlers, name, rents, (flags, following) =>
+      attempt(resume ? ["resume", ...flags] : flags, following),
+    );
+  }
+
   private options({ maxPrice, gpus }: Choice): Record<string, string> {
     const idle = this.ui.vscode.workspace.getConfiguration("gpuext").get<string>("idle", "");
     return { ...(idle ? { idle } : {}), ...(maxPrice ? { max_price: maxPrice } : {}), ...(gpus ? { gpus } : {}) };
   }
+}
+
+/** Enter in the form is the way to try again, and there the address can be corrected first. */
+function toForm(error: unknown): never {
+  const isOnlyRetry = error instanceof HubError && error.hint?.steps.every(({ verb, flag }) => !verb && !flag);
+  throw isOnlyRetry ? new HubError({ code: error.code, message: error.message }) : error;
 }

@@ -1,114 +1,126 @@
-import { messageOf } from "@jupyter-gpuext/hub-client";
+import { sourceCrc } from "@jupyter-gpuext/hub-client";
 import type { MissedOutput } from "@jupyter-gpuext/hub-client";
-import { randomUUID } from "node:crypto";
-import type { NotebookCellExecution } from "vscode";
+import { randomBytes, randomUUID } from "node:crypto";
+import type { NotebookCell, NotebookCellExecution, NotebookDocument } from "vscode";
 import type { CellSocket, Reply } from "./cell-socket.js";
 import { cellId } from "./notebook-page.js";
 import { CellOutputs } from "./outputs.js";
 import type { Content } from "./outputs.js";
 import type { Api } from "./ui.js";
 
-const ON_THE_LAPTOP = /^\s*(%gpu\b|%%local\b)/m;
-const NO_LAPTOP_KERNEL =
-  "The GPU session kernel has no kernel on the laptop for %gpu or %%local. Use the GPU commands.";
+/** A notebook shows a new count only a moment after it was set. */
+const lastCounts = new WeakMap<NotebookDocument, number>();
+
+/** One execution of a cell, which may go to the box in several parts. */
+export class CellRun {
+  readonly id = randomUUID();
+  readonly cell: NotebookCell;
+  readonly source: string;
+  readonly count: number;
+  private started?: CellOutputs;
+
+  /** Its count is above `floor`, and above all that the notebook has. */
+  constructor(
+    private readonly vscode: Api,
+    private readonly execution: NotebookCellExecution,
+    floor = 0,
+  ) {
+    const { notebook, document } = (this.cell = execution.cell);
+    const counts = notebook.getCells().map((one) => one.executionSummary?.executionOrder ?? 0);
+    this.source = document.getText();
+    this.count = 1 + Math.max(floor, lastCounts.get(notebook) ?? 0, ...counts);
+  }
+
+  start(): CellOutputs {
+    if (this.started) return this.started;
+    this.execution.start(Date.now());
+    void this.execution.clearOutput();
+    return (this.started = new CellOutputs(this.vscode, this.execution));
+  }
+
+  end(isOk: boolean): void {
+    this.start();
+    // Only now, as a count in the file says that the cell's output there is whole.
+    this.execution.executionOrder = this.count;
+    lastCounts.set(this.cell.notebook, this.count);
+    this.execution.end(isOk, Date.now());
+  }
+
+  /** It did not run, or goes on unseen. */
+  letGo(): void {
+    this.execution.end(undefined);
+  }
+}
 
 interface Turn {
-  id: string;
-  execution: NotebookCellExecution;
-  count: number;
-  /** False for a cell that no box can run, and for those behind it. */
-  isSent: boolean;
-  outputs?: CellOutputs;
-}
-
-/** Null for a cell that is fit for a box. */
-export function refusalOf(code: string): Error | null {
-  return ON_THE_LAPTOP.test(code) ? new Error(NO_LAPTOP_KERNEL) : null;
-}
-
-export function fail(vscode: Api, execution: NotebookCellExecution, error: unknown): void {
-  execution.start(Date.now());
-  const evalue = messageOf(error);
-  void new CellOutputs(vscode, execution).replace([{ output_type: "error", ename: "GpuextError", evalue }]);
-  execution.end(false, Date.now());
+  request: string;
+  run: CellRun;
+  isWhole: boolean;
+  ended: Promise<Reply>;
 }
 
 /** The cells that this window has asked for. Each goes to the box at once, and waits there for the one before it. */
 export class CellQueue {
   private turns: Turn[] = [];
-  private lastCount = 0;
 
   constructor(
-    private readonly vscode: Api,
     private readonly socket: CellSocket,
     private readonly missed: MissedOutput,
   ) {}
 
   /** The request whose turn it is. */
   get running(): string | undefined {
-    return this.turns[0]?.id;
+    return this.turns[0]?.request;
   }
 
-  add(execution: NotebookCellExecution): void {
-    const { cell } = execution;
-    const code = cell.document.getText();
+  get highestCount(): number {
+    return this.turns.at(-1)?.run.count ?? this.missed.highestCount;
+  }
+
+  /** With `part`, only that code is run, and it is for the caller to end the run. */
+  add(run: CellRun, part?: string): Promise<Reply> {
     const before = this.turns.at(-1);
-    const counts = cell.notebook.getCells().map((one) => one.executionSummary?.executionOrder ?? 0);
-    const count = 1 + (before?.count ?? Math.max(this.lastCount, this.missed.highestCount, ...counts));
-    const turn = { id: randomUUID(), execution, count, isSent: before?.isSent !== false && !refusalOf(code) };
+    const request = part === undefined ? run.id : `${run.id}-${randomBytes(4).toString("hex")}`;
+    const notes = { cellId: cellId(run.cell), gpuext_count: run.count, gpuext_source: sourceCrc(run.source) };
+    this.missed.asked(notes.cellId, run.id);
+    const ended = this.socket.run(request, part ?? run.source, notes, before?.request);
+    const turn = { request, run, isWhole: part === undefined, ended };
     this.turns.push(turn);
-    if (turn.isSent) {
-      this.missed.asked(cellId(cell), turn.id);
-      const place = { cellId: cellId(cell), after: before?.id };
-      void this.socket.run(turn.id, code, count, place).then((reply) => this.end(turn, reply));
-    }
-    if (!before) this.next(true);
+    void ended.then((reply) => this.end(turn, reply));
+    if (!before) this.start(turn);
+    return ended;
+  }
+
+  /** Waits for all of them. False if one did not succeed. */
+  async drained(): Promise<boolean> {
+    return !this.turns.length || (await this.turns.at(-1)!.ended).status === "ok";
   }
 
   /** False if the request is none of these. */
   output(request: string | undefined, type: string, content: Content): boolean {
-    const turn = this.turns.find(({ id }) => id === request);
+    const turn = this.turns.find((one) => one.request === request);
     if (turn) this.start(turn).add(type, content);
     return !!turn;
   }
 
   /** The cells go on without this window. */
   dispose(): void {
-    for (const { execution } of this.turns.splice(0)) execution.end(undefined);
+    for (const { run, isWhole } of this.turns.splice(0)) if (isWhole) run.letGo();
   }
 
-  private start(turn: Turn): CellOutputs {
-    if (turn.outputs) return turn.outputs;
-    this.missed.started(turn.id);
-    turn.execution.start(Date.now());
-    void turn.execution.clearOutput();
-    return (turn.outputs = new CellOutputs(this.vscode, turn.execution));
+  private start({ run }: Turn): CellOutputs {
+    this.missed.started(run.id);
+    return run.start();
   }
 
   private end(turn: Turn, { status, isCut }: Reply): void {
     if (!this.turns.includes(turn)) return;
     const wasFirst = turn === this.turns[0];
     this.turns = this.turns.filter((one) => one !== turn);
-    if (isCut || status === "aborted") {
-      turn.execution.end(undefined);
-    } else {
-      this.start(turn);
-      // Only now, as a count in the file says that the cell's output there is whole.
-      turn.execution.executionOrder = this.lastCount = turn.count;
-      turn.execution.end(status === "ok", Date.now());
-    }
+    if (turn.isWhole && (isCut || status === "aborted")) turn.run.letGo();
+    else if (turn.isWhole) turn.run.end(status === "ok");
     if (isCut) this.missed.cut();
-    else this.missed.ended(turn.id, status === "aborted");
-    if (wasFirst) this.next(status === "ok");
-  }
-
-  private next(mayRun: boolean): void {
-    const [turn] = this.turns;
-    if (turn?.isSent && mayRun) this.start(turn);
-    if (!turn || turn.isSent) return;
-    this.turns.shift();
-    if (mayRun) fail(this.vscode, turn.execution, NO_LAPTOP_KERNEL);
-    else turn.execution.end(undefined);
-    this.next(false);
+    else this.missed.ended(turn.run.id, status === "aborted");
+    if (wasFirst && status === "ok" && this.turns[0]) this.start(this.turns[0]);
   }
 }

@@ -25,7 +25,12 @@ export interface Listener {
   output(request: string, type: string, content: Content): void;
   input(prompt: string, password: boolean): Promise<string | undefined>;
   notice(text: string): void;
+  /** Replaces the last such line. Empty text ends it. */
   progress(text: string): void;
+  /** A last line of progress, which stays. */
+  conclude(text: string): void;
+  /** The hub has failed a cell, which did not get to raise anything itself. */
+  refused(): void;
   prompt(prompt: Prompt): void;
   dismissed(): void;
 }
@@ -35,7 +40,8 @@ type Head =
   | { kind: "output"; id: string; type: string; sizes: number[] }
   | { kind: "input"; id: string; question: string; content: { prompt?: string; password?: boolean } }
   | { kind: "done"; id: string; reply?: Reply; failed?: boolean }
-  | { kind: "notice" | "progress" | "dismissed"; text: string }
+  | { kind: "notice" | "dismissed"; text: string }
+  | { kind: "progress"; text: string; final?: boolean }
   | { kind: "prompt"; prompt: Prompt }
   | { kind: "welcome" | "away" | "answered" };
 
@@ -47,7 +53,7 @@ interface Unfinished {
 
 /** A session's WebSocket. It reconnects, sends what is unfinished again, and hands each record over once. */
 export class CellSocket {
-  isClosed = false;
+  private isClosed = false;
   private socket?: Socket;
   private isConnecting = false;
   private failures = 0;
@@ -66,17 +72,12 @@ export class CellSocket {
   }
 
   /** With `after`, it waits on the box for that request, and runs only if that succeeds. */
-  run(
-    id: string,
-    code: string,
-    count: number,
-    { cellId, after }: { cellId?: string; after?: string } = {},
-  ): Promise<Reply> {
+  run(id: string, code: string, metadata: object = {}, after?: string): Promise<Reply> {
     const header = { msg_id: id, msg_type: "execute_request", session: "vscode", username: "", version: "5.3" };
     const content = { code, silent: false, store_history: true, allow_stdin: true, user_expressions: {} };
     return new Promise((end) => {
       this.unfinished.set(id, { heads: new Map(), end });
-      this.send(id, { kind: "request", header, metadata: { gpuext_count: count, cellId }, content, after });
+      this.send(id, { kind: "request", header, metadata, content, after });
       void this.connect();
     });
   }
@@ -85,10 +86,17 @@ export class CellSocket {
     this.send(id, { kind: "interrupt", id, token: randomUUID() });
   }
 
-  close(why = "The notebook was detached."): void {
-    this.isClosed = true;
-    this.socket?.close();
+  /** The next cell connects again. */
+  hangUp(why: string): void {
+    const { socket } = this;
+    this.socket = undefined;
+    socket?.removeAllListeners("close").removeAllListeners("message").close();
     this.failAll(why);
+  }
+
+  close(): void {
+    this.isClosed = true;
+    this.hangUp("The notebook was closed.");
   }
 
   async connect(): Promise<void> {
@@ -160,6 +168,8 @@ export class CellSocket {
       listener.output(head.id, head.type, JSON.parse(part(body, head.sizes, CONTENT).toString()) as Content);
     } else if (head.kind === "done" && this.unfinished.has(head.id)) {
       if (head.failed && head.reply) listener.output(head.id, "error", head.reply);
+      if (head.failed && !head.reply?.isCut) listener.refused();
+      listener.progress("");
       this.unfinished.get(head.id)?.end(head.reply ?? { status: "error" });
       this.unfinished.delete(head.id);
       // A new hub knows nothing of a cell that has ended.
@@ -173,14 +183,17 @@ export class CellSocket {
         .then((value) =>
           value === undefined ? this.interrupt(id) : this.send(id, { kind: "answer", question, value }),
         );
-    } else if (head.kind === "notice" || head.kind === "progress") {
-      listener[head.kind](head.text);
+    } else if (head.kind === "notice") {
+      listener.notice(head.text);
+    } else if (head.kind === "progress") {
+      listener.progress(head.final ? "" : head.text);
+      if (head.final) listener.conclude(head.text);
     } else if (head.kind === "prompt") {
       listener.prompt(head.prompt);
     } else if (head.kind === "welcome") {
       this.failures = 0;
     } else if (head.kind === "dismissed") {
-      this.close(`${head.text} Run the cell again to attach anew.`);
+      this.hangUp(`${head.text} Run the cell again to attach anew.`);
       listener.dismissed();
     }
   }

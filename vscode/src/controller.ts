@@ -1,207 +1,209 @@
-import { Declined, MissedOutput } from "@jupyter-gpuext/hub-client";
-import type { Memento, NotebookCell, NotebookController, NotebookDocument, OutputChannel } from "vscode";
-import WebSocket from "ws";
+import { Declined, HubError, messageOf } from "@jupyter-gpuext/hub-client";
+import type { Disposable, NotebookCell, NotebookCellExecution, NotebookController, NotebookDocument } from "vscode";
 import type { Attacher } from "./attach.js";
-import { CellQueue, fail, refusalOf } from "./cell-queue.js";
-import { CellSocket } from "./cell-socket.js";
-import { variables } from "./hub.js";
-import type { Hub } from "./hub.js";
-import { NotebookPage } from "./notebook-page.js";
-import { plain } from "./ui.js";
-import type { Ui } from "./ui.js";
+import { CellRun } from "./cell-queue.js";
+import { mayHaveMagic, runMagicCell } from "./magic-cell.js";
+import type { MagicHost } from "./magic-cell.js";
+import { NotebookLink } from "./notebook-link.js";
+import type { LinkParts } from "./notebook-link.js";
+import { nameLanguage } from "./notebook-page.js";
+import type { Choice } from "./offer-pick.js";
+import { withCommands } from "./steps.js";
+import { savedPath } from "./ties.js";
+import type { Tie } from "./ties.js";
 
 const ID = "gpuext";
 /** VS Code also interrupts a notebook that is being closed, a moment before it says that it is. */
 const CLOSING_MS = 300;
 
-/** It outlives the window, so that the next one goes on with the same session. */
-interface Tie {
-  session: string;
-  relay: string;
-}
-
-interface Link {
-  socket: CellSocket;
-  queue: CellQueue;
-  missed: MissedOutput;
-  dispose(): void;
-}
-
 /** The kernel named "GPU session": one more client of the hub's session WebSocket. */
 export class Controller {
   private readonly controller: NotebookController;
-  private readonly links = new Map<string, Link>();
-  /** By notebook: an attach or a hand-over of cells that is under way, which says whether later cells may run. */
-  private readonly queues = new Map<string, Promise<boolean>>();
+  private readonly selected = new WeakSet<NotebookDocument>();
+  private readonly links = new Map<NotebookDocument, NotebookLink>();
+  /** An attach or a hand-over of cells that is under way, which says whether later cells may run. */
+  private readonly queues = new Map<NotebookDocument, Promise<boolean>>();
+  /** Stops the `%gpu` line that is running. */
+  private readonly magics = new Map<NotebookDocument, AbortController>();
+  private readonly listening: Disposable[];
 
   constructor(
-    private readonly ui: Ui,
-    private readonly hub: Hub,
+    private readonly parts: LinkParts,
     private readonly attacher: Attacher,
-    private readonly memory: Memento,
-    private readonly log: OutputChannel,
+    private readonly extension: string,
   ) {
-    this.controller = ui.vscode.notebooks.createNotebookController(ID, "jupyter-notebook", "GPU session");
+    const { notebooks, window, workspace } = parts.ui.vscode;
+    // The next cell says what is wrong with the hub.
+    const quietly = (work: Promise<unknown>) => void work.catch(() => undefined);
+    this.controller = notebooks.createNotebookController(ID, "jupyter-notebook", "GPU session");
     Object.assign(this.controller, { supportedLanguages: ["python"], supportsExecutionOrder: true });
     this.controller.description = "Cells run on a rented GPU";
     this.controller.executeHandler = (cells, notebook) => this.enqueue(cells, notebook);
     this.controller.interruptHandler = (notebook) => void setTimeout(() => this.interrupt(notebook), CLOSING_MS);
-    this.controller.onDidChangeSelectedNotebooks(({ notebook, selected }) => {
-      if (selected)
-        this.restore(notebook).catch(() => undefined); // the next cell says what is wrong with the hub
-      else this.unlink(notebook);
-    });
+    this.listening = [
+      this.controller.onDidChangeSelectedNotebooks(({ notebook, selected }) => {
+        this.selected[selected ? "add" : "delete"](notebook);
+        if (selected) quietly(this.restore(notebook));
+        else this.unlink(notebook);
+      }),
+      workspace.onDidCloseNotebookDocument((notebook) => this.unlink(notebook)),
+      workspace.onDidRenameFiles(({ files }) => {
+        const told = Promise.all(files.map(({ oldUri, newUri }) => parts.ties.renamed(oldUri, newUri)));
+        quietly(told.then(() => this.followMove()));
+      }),
+      window.onDidChangeActiveNotebookEditor(() => quietly(this.followMove())),
+    ];
+    quietly(this.followMove());
   }
 
-  async sessionOf(notebook: NotebookDocument): Promise<string | undefined> {
-    return (await this.tieInUse(notebook))?.session;
+  /** Whether its cells are ours to run, and not the Jupyter extension's. */
+  async runs(notebook: NotebookDocument): Promise<boolean> {
+    return this.selected.has(notebook) || !!(await this.parts.ties.inUse(notebook.uri));
   }
 
-  async attach(notebook: NotebookDocument, extension: string, target?: string): Promise<void> {
-    const tying = this.tie(notebook, target);
+  async attach(notebook: NotebookDocument, choice?: Choice): Promise<void> {
+    const attaching = this.attachNow(notebook, choice);
     // A cell that is run meanwhile waits for it, and does not start a second attach.
-    const earlier = this.queues.get(keyOf(notebook));
-    this.queueUp(
-      keyOf(notebook),
-      Promise.all([earlier, tying]).then(() => true),
-    );
-    await tying;
-    this.controller.updateNotebookAffinity(notebook, this.ui.vscode.NotebookControllerAffinity.Preferred);
-    // The command acts on the active notebook, which may be another by the time that a box has started.
-    const { window, commands } = this.ui.vscode;
-    if (window.activeNotebookEditor?.notebook !== notebook) await window.showNotebookDocument(notebook);
-    await commands.executeCommand("notebook.selectKernel", { id: ID, extension });
-  }
-
-  forget(notebook: NotebookDocument): void {
-    this.links.get(keyOf(notebook))?.socket.close();
-    void this.memory.update(keyOf(notebook), undefined);
+    const both = Promise.all([this.queues.get(notebook), attaching]);
+    this.queueUp(notebook, both.then(Boolean));
+    await attaching;
+    await this.select(notebook);
   }
 
   dispose(): void {
-    this.links.forEach((link) => link.dispose());
-    this.controller.dispose();
+    for (const part of [...this.links.values(), ...this.listening, this.controller]) part.dispose();
   }
 
-  private unlink(notebook: NotebookDocument): void {
-    this.links.get(keyOf(notebook))?.dispose();
-    this.links.delete(keyOf(notebook));
+  private async select(notebook: NotebookDocument): Promise<void> {
+    const { window, commands, NotebookControllerAffinity } = this.parts.ui.vscode;
+    this.controller.updateNotebookAffinity(notebook, NotebookControllerAffinity.Preferred);
+    // The command acts on the active notebook, which may be another by the time that a box has started.
+    if (window.activeNotebookEditor?.notebook !== notebook) await window.showNotebookDocument(notebook);
+    await commands.executeCommand("notebook.selectKernel", { id: ID, extension: this.extension });
   }
 
-  private interrupt(notebook: NotebookDocument): void {
-    const link = notebook.isClosed ? undefined : this.links.get(keyOf(notebook));
-    if (link?.missed.isFollowing) link.missed.interrupt().catch((error: Error) => this.ui.warn(error.message));
-    if (link?.queue.running) link.socket.interrupt(link.queue.running);
+  /** VS Code keeps the choice of a kernel by path, so a renamed notebook's cells would go to another. */
+  private async followMove(): Promise<void> {
+    const { ui, ties } = this.parts;
+    const active = () => ui.vscode.window.activeNotebookEditor?.notebook;
+    const notebook = active();
+    if (!notebook || this.selected.has(notebook) || !ties.mayHaveMoved(notebook.uri)) return;
+    if ((await ties.inUse(notebook.uri)) && active() === notebook) await this.select(notebook);
   }
 
-  /** Also from a session that has ended since. A notebook that never had one starts no hub. */
+  /** Shows what the notebook has missed, also from a session that has ended since. */
   private async restore(notebook: NotebookDocument): Promise<void> {
-    const tie = this.memory.get<Tie>(keyOf(notebook));
-    if (!tie) return;
-    await this.hub.start();
-    if (notebook.isClosed) return;
-    const { missed, socket } = this.link(notebook, tie);
-    await missed.use(tie.session);
-    if (missed.isFollowing && (await this.tieInUse(notebook))) await socket.connect(); // for a cell's `input()`
+    const tie = await this.parts.ties.find(notebook.uri);
+    // An attach that has ended meanwhile has the newer tie.
+    if (!tie || notebook.isClosed || this.links.has(notebook)) return;
+    const { missed, socket } = await this.link(notebook, tie);
+    if (missed.isFollowing && tie.isInUse) await socket.connect(); // for a cell's `input()`
   }
 
-  private async tie(notebook: NotebookDocument, target?: string): Promise<Tie> {
-    const before = await this.tieInUse(notebook);
-    const [{ id: session }, relay] = await this.attacher.notebook(notebook, before?.relay, target);
-    await this.memory.update(keyOf(notebook), { session, relay });
-    return { session, relay };
-  }
-
-  private async tieInUse(notebook: NotebookDocument): Promise<Tie | undefined> {
-    const tie = this.memory.get<Tie>(keyOf(notebook));
-    if (!tie) return undefined;
-    await this.hub.start();
-    const session = (await this.hub.client.sessions()).find(({ id }) => id === tie.session);
-    // A session keeps its id when a kernel on the laptop takes it over.
-    if (session && session.state !== "ended" && !session.kernel) return tie;
-    this.forget(notebook);
-    return undefined;
-  }
-
-  private enqueue(cells: NotebookCell[], notebook: NotebookDocument): void {
-    const key = keyOf(notebook);
-    const executions = cells.map((cell) => this.controller.createNotebookCellExecution(cell));
-    const turn = (this.queues.get(key) ?? Promise.resolve(true)).then(async (mayRun) => {
-      try {
-        if (!mayRun) throw new Declined();
-        const { queue } = await this.linkInUse(notebook, cells[0]?.document.getText() ?? "");
-        for (const execution of executions) queue.add(execution);
-        return true;
-      } catch (error) {
-        if (executions[0] && !(error instanceof Declined)) fail(this.ui.vscode, executions.shift()!, error);
-        for (const execution of executions) execution.end(undefined);
-        return false;
-      }
-    });
-    this.queueUp(key, turn);
-  }
-
-  private queueUp(key: string, turn: Promise<boolean>): void {
-    const last = turn.catch(() => false);
-    this.queues.set(key, last);
-    void last.then(() => this.queues.get(key) === last && this.queues.delete(key));
-  }
-
-  private async linkInUse(notebook: NotebookDocument, code: string): Promise<Link> {
-    const known = this.links.get(keyOf(notebook));
-    if (known?.socket.isOpen || known?.queue.running) return known;
-    const refusal = refusalOf(code); // nothing is rented for it
-    if (refusal) throw refusal;
-    const tie = (await this.tieInUse(notebook)) ?? (await this.tie(notebook));
-    const link = this.link(notebook, tie);
+  private async link(notebook: NotebookDocument, tie: Tie): Promise<NotebookLink> {
+    this.parts.ties.note(notebook.uri, tie);
+    if (notebook.isClosed) throw new Declined();
+    if (this.links.get(notebook)?.tie.session !== tie.session) {
+      this.links.get(notebook)?.dispose();
+      this.links.set(notebook, new NotebookLink(this.parts, this.controller, notebook, tie));
+    }
+    const link = this.links.get(notebook)!;
+    if (link.tie.relay !== tie.relay) link.socket.hangUp("The notebook was attached anew.");
+    link.tie = tie;
     await link.missed.use(tie.session);
     return link;
   }
 
-  private link(notebook: NotebookDocument, { session, relay }: Tie): Link {
-    const known = this.links.get(keyOf(notebook));
-    if (known && !known.socket.isClosed) return known;
-    this.unlink(notebook);
-    const { window, workspace } = this.ui.vscode;
-    const open = async () => {
-      const { context } = await this.hub.start();
-      const { url, headers } = await this.hub.endpoint(`/sessions/${session}/cells`, "ws");
-      const secrets = variables(this.hub.store.session(session)?.secrets ?? []);
-      return {
-        socket: new WebSocket(url, { headers, maxPayload: 0 }),
-        hello: { relay, environ: context.environ, secrets },
-      };
-    };
-    const page = new NotebookPage(this.ui, this.controller, notebook);
-    const missed = new MissedOutput(this.hub.client, page);
-    const socket: CellSocket = new CellSocket(open, {
-      output: (request, type, content) => {
-        if (queue.output(request, type, content) || missed.covers(request)) return;
-        this.log.append(content.text ?? (content.ename ? `${content.ename}: ${content.evalue}\n` : ""));
-      },
-      input: async (prompt, password) => window.showInputBox({ prompt: plain(prompt), password, ignoreFocusOut: true }),
-      notice: (text) =>
-        queue.output(queue.running, "stream", { name: "stderr", text: `${text}\n` }) || this.ui.warn(text),
-      progress: (text) => window.setStatusBarMessage(text, 2000),
-      prompt: (prompt) => void this.ui.answer(prompt),
-      dismissed: () => this.links.get(keyOf(notebook)) === link && this.forget(notebook),
-    });
-    const queue = new CellQueue(this.ui.vscode, socket, missed);
-    let noteSaved: (() => void) | undefined;
-    const parts = [
-      workspace.onWillSaveNotebookDocument((event) => event.notebook === notebook && (noteSaved = missed.saving())),
-      workspace.onDidSaveNotebookDocument((saved) => saved === notebook && noteSaved?.()),
-      workspace.onDidChangeNotebookDocument((event) => event.notebook === notebook && missed.changed()),
-      workspace.onDidCloseNotebookDocument((closed) => closed === notebook && this.unlink(notebook)),
-      { dispose: this.hub.store.subscribe((event) => event?.type === "state" && missed.sessionChanged(event.session)) },
-      ...[missed, page, queue, { dispose: () => socket.close() }],
-    ];
-    const link: Link = { socket, queue, missed, dispose: () => parts.forEach((part) => void part.dispose()) };
-    this.links.set(keyOf(notebook), link);
-    return link;
+  private unlink(notebook: NotebookDocument): void {
+    this.magics.get(notebook)?.abort();
+    this.links.get(notebook)?.dispose();
+    this.links.delete(notebook);
   }
-}
 
-function keyOf(notebook: NotebookDocument): string {
-  return `notebook ${notebook.uri.toString()}`;
+  private interrupt(notebook: NotebookDocument): void {
+    this.magics.get(notebook)?.abort();
+    this.links.get(notebook)?.interrupt();
+  }
+
+  private async attachNow(notebook: NotebookDocument, choice?: Choice): Promise<NotebookLink> {
+    return this.link(notebook, await this.attacher.notebook(notebook, choice));
+  }
+
+  private async linkInUse(notebook: NotebookDocument): Promise<NotebookLink> {
+    const known = this.links.get(notebook);
+    if (known?.socket.isOpen || known?.queue.running) return known;
+    const tie = await this.parts.ties.inUse(notebook.uri);
+    return tie ? this.link(notebook, tie) : this.attachNow(notebook);
+  }
+
+  private enqueue(cells: NotebookCell[], notebook: NotebookDocument): void {
+    const executions = cells.map((cell) => this.controller.createNotebookCellExecution(cell));
+    const turn = (this.queues.get(notebook) ?? Promise.resolve(true)).then(async (mayRun) => {
+      await nameLanguage(this.parts.ui.vscode, notebook);
+      for (const execution of executions) {
+        if (mayRun) mayRun = await this.handOver(execution, notebook);
+        else execution.end(undefined);
+      }
+      return mayRun;
+    });
+    this.queueUp(notebook, turn);
+  }
+
+  private queueUp(notebook: NotebookDocument, turn: Promise<boolean>): void {
+    const last = turn.catch(() => false);
+    this.queues.set(notebook, last);
+    void last.then(() => this.queues.get(notebook) === last && this.queues.delete(notebook));
+  }
+
+  /** Returns whether the next cell may follow. One with a `%gpu` line waits for the earlier ones, and for its own end. */
+  private async handOver(execution: NotebookCellExecution, notebook: NotebookDocument): Promise<boolean> {
+    const newRun = () => new CellRun(this.parts.ui.vscode, execution, this.links.get(notebook)?.queue.highestCount);
+    let run: CellRun | undefined;
+    try {
+      if (!mayHaveMagic(execution.cell.document.getText())) {
+        void (await this.linkInUse(notebook)).queue.add(newRun());
+        return true;
+      }
+      if ((await this.links.get(notebook)?.queue.drained()) === false) throw new Declined();
+      const isOk = await this.runMagic((run = newRun()));
+      run.end(isOk);
+      return isOk;
+    } catch (error) {
+      if (error instanceof Declined) execution.end(undefined);
+      else this.fail(run ?? newRun(), error);
+      return false;
+    }
+  }
+
+  private async runMagic(run: CellRun): Promise<boolean> {
+    const { ui, hub, ties } = this.parts;
+    const { notebook } = run.cell;
+    const outputs = run.start();
+    const stopping = new AbortController();
+    const host: MagicHost = {
+      output: (type, content) => outputs.add(type, content),
+      progress: ui.statusLine(),
+      showView: () => void ui.vscode.commands.executeCommand("gpuext.sessions.focus"),
+      ask: (prompt) => ui.reply(prompt),
+      code: async (code) => (await (await this.linkInUse(notebook)).queue.add(run, code)).status === "ok",
+      relay: () => ties.relayFor(notebook.uri),
+      attached: async (tie) => void (await this.link(notebook, tie)),
+    };
+    this.magics.set(notebook, stopping);
+    try {
+      const cell = { code: run.source, notebook: savedPath(notebook.uri) };
+      return await runMagicCell((await hub.start()).command, cell, host, stopping.signal);
+    } finally {
+      this.magics.delete(notebook);
+    }
+  }
+
+  private fail(run: CellRun, error: unknown): void {
+    run.start().add("error", { ename: "GpuextError", evalue: messageOf(error) });
+    run.end(false);
+    // A cell's output can hold no button.
+    if (error instanceof HubError && withCommands(error.hint?.steps).length) {
+      this.parts.ui.fail(error, this.links.get(run.cell.notebook)?.tie.session);
+    }
+  }
 }

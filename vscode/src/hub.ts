@@ -1,5 +1,5 @@
 import { HubClient, HubStore, lines } from "@jupyter-gpuext/hub-client";
-import type { HubEvent, OpenEvents } from "@jupyter-gpuext/hub-client";
+import type { HubEvent, OpenEvents, Session } from "@jupyter-gpuext/hub-client";
 import { readFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
@@ -44,6 +44,12 @@ export class Hub {
         return program;
       })
       .finally(() => (this.starting = undefined)));
+  }
+
+  /** Of a notebook or a folder, by its real path. It may have ended. */
+  async sessionOfKey(key: string): Promise<Session | undefined> {
+    const ofKey = new HubClient((path, init) => this.send(`${path}&${new URLSearchParams({ key })}`, init));
+    return (await ofKey.sessions(true))[0];
   }
 
   async endpoint(path: string, scheme = "http"): Promise<{ url: string; headers: Record<string, string> }> {

@@ -1,8 +1,8 @@
-import { magicLine, magicOutcome, messageOf } from "@jupyter-gpuext/hub-client";
-import type { Following, HubStore, Outcome } from "@jupyter-gpuext/hub-client";
+import { Declined, magicLine, magicOutcome, messageOf } from "@jupyter-gpuext/hub-client";
+import type { Following, HubStore, Outcome, Session } from "@jupyter-gpuext/hub-client";
 import type { Jupyter, Kernel } from "@vscode/jupyter-extension";
 import type { Uri } from "vscode";
-import type { Api } from "./ui.js";
+import type { Api, Ui } from "./ui.js";
 
 const EXTENSION = "ms-toolsai.jupyter";
 const TOO_OLD =
@@ -23,6 +23,31 @@ export async function kernelOf(vscode: Api, notebook: Uri): Promise<Kernel | und
   const kernel = await kernels.getKernel(notebook);
   if (kernel && kernel.language !== "python") throw new Error("Only a Python kernel can be attached.");
   return kernel;
+}
+
+/** Code that the extension has queued behind a cell cannot be taken back, so it is sent only when none runs. */
+export async function untilKernelIsFree(
+  ui: Ui,
+  store: Pick<HubStore, "subscribe" | "session" | "refresh" | "client">,
+  { id, name, state }: Session,
+): Promise<void> {
+  if (state !== "busy") return;
+  const way = await ui.agree(`A cell of ${name} is running`, "It has to end first.", "Wait for It", "Interrupt It");
+  if (way === "Interrupt It") await store.client.act(id, "interrupt");
+  await store.refresh();
+  const wait = ({ signal }: Required<Following>) =>
+    new Promise<{ warnings: [] }>((resolve, reject) => {
+      const look = () => {
+        if (store.session(id)?.state === "busy" && !signal.aborted) return;
+        unsubscribe();
+        if (signal.aborted) reject(new Declined());
+        else resolve({ warnings: [] });
+      };
+      const unsubscribe = store.subscribe(look);
+      signal.addEventListener("abort", look);
+      look();
+    });
+  await ui.follow("Waiting for the running cell to end", wait, true);
 }
 
 /** The extension leaves `input()` in such code unanswered for ever, so questions come by the hub's events instead. */

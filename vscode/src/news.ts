@@ -1,30 +1,30 @@
 import { newsText } from "@jupyter-gpuext/hub-client";
-import type { HubEvent, HubStore } from "@jupyter-gpuext/hub-client";
+import type { HubEvent, HubStore, Step } from "@jupyter-gpuext/hub-client";
+import { CHANGE_LIMITS, notify, step } from "./steps.js";
+import type { Show } from "./steps.js";
 import { plain } from "./ui.js";
 import type { Api } from "./ui.js";
 
-type Show = "showInformationMessage" | "showWarningMessage" | "showErrorMessage";
+const LOGS = step("Show Logs", "logs");
+const DOWN = step("Shut Down", "down");
 
-/** How each kind is shown, and its button with that button's command. */
-const NEWS: Record<NonNullable<HubEvent["news"]>, [Show, string, string]> = {
-  sleepy: ["showInformationMessage", "Keep Awake", "gpuext.wake"],
-  finished: ["showInformationMessage", "Show Logs", "gpuext.logs"],
-  preempted: ["showWarningMessage", "Show Logs", "gpuext.logs"],
-  unguarded: ["showWarningMessage", "Show Logs", "gpuext.logs"],
-  silent: ["showWarningMessage", "Show Logs", "gpuext.logs"],
-  near_limit: ["showWarningMessage", "Change Limits", "gpuext.limits"],
-  limit_reached: ["showWarningMessage", "Change Limits", "gpuext.limits"],
-  release_failed: ["showErrorMessage", "Shut Down", "gpuext.down"],
-  stray: ["showErrorMessage", "Shut Down", "gpuext.down"],
+/** How each kind is shown, and its button. */
+const NEWS: Record<NonNullable<HubEvent["news"]>, [Show, Step]> = {
+  sleepy: ["showInformationMessage", step("Keep Awake", "wake")],
+  finished: ["showInformationMessage", LOGS],
+  preempted: ["showWarningMessage", LOGS],
+  unguarded: ["showWarningMessage", LOGS],
+  silent: ["showWarningMessage", LOGS],
+  near_limit: ["showWarningMessage", CHANGE_LIMITS],
+  limit_reached: ["showWarningMessage", CHANGE_LIMITS],
+  release_failed: ["showErrorMessage", DOWN],
+  stray: ["showErrorMessage", DOWN],
 };
 
 export function announceNews(vscode: Api, store: Pick<HubStore, "subscribe" | "session">): () => void {
   return store.subscribe((event) => {
     if (event?.type !== "news" || !event.news || !(event.news in NEWS)) return;
-    const [show, label, command] = NEWS[event.news];
-    const text = plain(newsText(event, store.session(event.session)));
-    void vscode.window[show](text, label).then(
-      (label) => label && vscode.commands.executeCommand(command, { session: event.session }),
-    );
+    const [show, button] = NEWS[event.news];
+    void notify(vscode, show, plain(newsText(event, store.session(event.session))), [button], event.session);
   });
 }

@@ -3,13 +3,23 @@ import type { Output, Page, PageCell, Run } from "@jupyter-gpuext/hub-client";
 import { statSync } from "node:fs";
 import type { NotebookCell, NotebookCellExecution, NotebookController, NotebookDocument } from "vscode";
 import { CellOutputs } from "./outputs.js";
-import type { Ui } from "./ui.js";
+import type { Api, Ui } from "./ui.js";
 
 /** The id in the notebook's file, which outlives the window. A notebook from before nbformat 4.5 has none. */
 export function cellId(cell: NotebookCell): string {
   const { id, custom } = cell.metadata as { id?: unknown; custom?: { id?: unknown } };
   const stored = id ?? custom?.id;
   return typeof stored === "string" ? stored : `${process.pid}-${cell.document.uri.fragment}`;
+}
+
+/** VS Code saves no execution count in a notebook that names no language. Any Jupyter kernel would name it. */
+export async function nameLanguage({ NotebookEdit, WorkspaceEdit, workspace }: Api, notebook: NotebookDocument) {
+  const stored = notebook.metadata.metadata as { language_info?: { name?: string } } | undefined;
+  if (stored?.language_info?.name) return;
+  const metadata = { ...stored, language_info: { name: "python" } };
+  const edit = new WorkspaceEdit();
+  edit.set(notebook.uri, [NotebookEdit.updateNotebookMetadata({ ...notebook.metadata, metadata })]);
+  await workspace.applyEdit(edit);
 }
 
 interface Followed {

@@ -1,7 +1,21 @@
-import { counted, duration, hourly, machine, secondsToSleep, totalPerHour, usd } from "@jupyter-gpuext/hub-client";
-import type { HubState, HubStore } from "@jupyter-gpuext/hub-client";
+import {
+  counted,
+  duration,
+  hourly,
+  machine,
+  secondsToSleep,
+  stateText,
+  totalPerHour,
+  usd,
+} from "@jupyter-gpuext/hub-client";
+import type { HubState, HubStore, Session } from "@jupyter-gpuext/hub-client";
 import type { Disposable } from "vscode";
 import type { Api } from "./ui.js";
+
+/** The hub's state is the kernel's, which is free while a script runs beside it. */
+export function doing(session: Session): string {
+  return session.state === "ready" && session.running?.length ? "busy" : stateText(session);
+}
 
 export function statusText(state: HubState, nowMs: number): string | null {
   const sessions = state.sessions ?? [];
@@ -10,9 +24,10 @@ export function statusText(state: HubState, nowMs: number): string | null {
   const total = totalPerHour(sessions);
   const spent = usd(sessions.reduce((sum, one) => sum + one.cost, 0));
   if (sessions.length > 1) return `${counted(sessions.length, "GPU session")} · ${hourly(total)} · ${spent}`;
-  const left = secondsToSleep(first, state, nowMs);
-  const doing = left === null ? first.state : `sleeps in ${duration(left > 120 ? left - (left % 60) : left)}`;
-  return [machine(first), (first.box_id || total) && hourly(total), spent, doing].filter(Boolean).join(" · ");
+  // What was started in a terminal keeps the box only while it works.
+  const left = first.running?.some(({ kind }) => kind !== "terminal") ? null : secondsToSleep(first, state, nowMs);
+  const now = left === null ? doing(first) : `sleeps in ${duration(left > 120 ? left - (left % 60) : left)}`;
+  return [machine(first), (first.box_id || total) && hourly(total), spent, now].filter(Boolean).join(" · ");
 }
 
 export function showStatus(vscode: Api, store: HubStore): Disposable {

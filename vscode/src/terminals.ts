@@ -1,59 +1,64 @@
 import type { Session } from "@jupyter-gpuext/hub-client";
-import { readFileSync, realpathSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { homedir } from "node:os";
-import { basename, dirname, isAbsolute, join, relative, sep } from "node:path";
-import type { TerminalOptions } from "vscode";
+import { join } from "node:path";
+import type { Disposable, ExtensionTerminalOptions, TerminalOptions } from "vscode";
 import type { Attacher } from "./attach.js";
 import type { Hub } from "./hub.js";
 import { AWAY_FROM_FOLDER } from "./program.js";
 import type { Sessions } from "./sessions.js";
 import type { Ui } from "./ui.js";
 
-/** As the box spells it, or undefined for a file outside the folder. */
-export function pathOnBox(folder: string, file: string): string | undefined {
-  const path = relative(folder, file);
-  return path.split(sep)[0] === ".." || isAbsolute(path) ? undefined : `./${path.split(sep).join("/")}`;
-}
-
-/** Shells and scripts on a box, all through `gpuext shell`, which syncs before and after. */
+/** Shells on a box, through `gpuext shell`, which syncs before and after. */
 export class Terminals {
   constructor(
     private readonly ui: Ui,
     private readonly hub: Hub,
     private readonly sessions: Sessions,
-    private readonly attacher: Attacher,
+    private readonly attacher: Pick<Attacher, "folder">,
   ) {}
 
+  /** For `gpuext` with these words. The session is woken here, where the price can be shown first. */
+  async running(session: Session, words: string[]): Promise<TerminalOptions> {
+    if (!session.box_id) await this.sessions.wake(session);
+    const [shellPath, ...shellArgs] = [...(await this.hub.start()).command, ...words];
+    return { shellPath, shellArgs, ...AWAY_FROM_FOLDER, iconPath: new this.ui.vscode.ThemeIcon("circuit-board") };
+  }
+
   async options(session: Session): Promise<TerminalOptions> {
-    const [shellPath, ...shellArgs] = await this.shell(session);
-    const iconPath = new this.ui.vscode.ThemeIcon("circuit-board");
     // Transient, as one that came back with the window would wake the session.
-    return { name: `GPU: ${session.name}`, shellPath, shellArgs, ...AWAY_FROM_FOLDER, iconPath, isTransient: true };
+    return { ...(await this.running(session, ["shell", session.id])), name: `GPU: ${session.name}`, isTransient: true };
   }
 
   open = async (session: Session): Promise<void> => {
     this.ui.vscode.window.createTerminal(await this.options(session)).show();
   };
 
-  runFile = async (): Promise<void> => {
-    const { window, workspace, tasks, Task, TaskScope, ProcessExecution } = this.ui.vscode;
-    const document = window.activeTextEditor?.document;
-    if (document?.uri.scheme !== "file" || document.languageId !== "python")
-      throw new Error("Open a saved Python file first.");
-    await document.save();
-    const file = realpathSync(document.uri.fsPath);
-    const holding = (await this.sessions.all()).filter((one) => one.state !== "ended" && pathOnBox(one.folder, file));
-    const folder = workspace.getWorkspaceFolder(document.uri)?.uri.fsPath ?? dirname(file);
-    const session = holding.find((one) => one.box_id) ?? holding[0] ?? (await this.attacher.folder(folder));
-    const path = pathOnBox(session.folder, file);
-    if (!path)
-      throw new Error(`${basename(file)} is a link to a file outside the folder, so the box does not have it.`);
-    const [program = "", ...words] = await this.shell(session);
-    // A task expands `${…}` in its words, and a file's name must stay as it is.
-    if (path.includes("${")) throw new Error("A file whose path holds ${ cannot be run from here. Rename it.");
-    const running = new ProcessExecution(program, [...words, "--", "python", path], AWAY_FROM_FOLDER);
-    await tasks.executeTask(new Task({ type: "gpuext" }, TaskScope.Workspace, basename(file), "GPU", running, []));
-  };
+  /** "GPU Box". With no session, it attaches the folder. */
+  offerProfile(fail: (error: unknown) => void): Disposable {
+    const { window, Disposable, TerminalProfile } = this.ui.vscode;
+    let awaited: string | undefined;
+    const provideTerminalProfile = async () => {
+      try {
+        const hasAny = (await this.sessions.all()).length > 0;
+        const options = await this.options(await (hasAny ? this.sessions.one() : this.attacher.folder(undefined)));
+        awaited = options.name;
+        return new TerminalProfile(options);
+      } catch (error) {
+        fail(error);
+        return new TerminalProfile(this.closingAtOnce());
+      }
+    };
+    return Disposable.from(
+      window.registerTerminalProfileProvider("gpuext.box", { provideTerminalProfile }),
+      // VS Code leaves the terminal of an extension's profile in a hidden panel.
+      window.onDidOpenTerminal((terminal) => {
+        if (!awaited || terminal.creationOptions.name !== awaited) return;
+        awaited = undefined;
+        terminal.show();
+      }),
+    );
+  }
 
   remoteSsh = async (meant: Session): Promise<void> => {
     const { commands, env, Uri } = this.ui.vscode;
@@ -69,7 +74,7 @@ export class Terminals {
       );
       return env.clipboard.writeText(line);
     }
-    await this.shell(meant);
+    if (!meant.box_id) await this.sessions.wake(meant);
     const { ssh_host, remote_folder } = await this.sessions.one(({ id }) => id === meant.id);
     const folder = Uri.from({
       scheme: "vscode-remote",
@@ -79,10 +84,12 @@ export class Terminals {
     await commands.executeCommand("vscode.openFolder", folder, { forceNewWindow: true });
   };
 
-  /** It wakes the session here, where the price can be shown first. */
-  private async shell(session: Session): Promise<string[]> {
-    if (!session.box_id) await this.sessions.wake(session);
-    return [...(await this.hub.start()).command, "shell", session.id];
+  /** VS Code reports an error if a profile gives no terminal, also where the user has only said no. */
+  private closingAtOnce(): ExtensionTerminalOptions {
+    const { EventEmitter } = this.ui.vscode;
+    const [written, closed] = [new EventEmitter<string>(), new EventEmitter<number>()];
+    const pty = { onDidWrite: written.event, onDidClose: closed.event, open: () => closed.fire(0), close() {} };
+    return { name: "GPU Box", pty, isTransient: true };
   }
 }
 

@@ -1,6 +1,7 @@
-import { Declined } from "@jupyter-gpuext/hub-client";
-import type { Following, HubClient, Outcome, Prompt } from "@jupyter-gpuext/hub-client";
+import { Declined, HubError, inPlainWords, messageOf } from "@jupyter-gpuext/hub-client";
+import type { Following, HubClient, Outcome, Prompt, Step } from "@jupyter-gpuext/hub-client";
 import type * as vscode from "vscode";
+import { notify, withCommands } from "./steps.js";
 
 export type Api = typeof vscode;
 
@@ -28,19 +29,41 @@ export class Ui {
     );
   }
 
-  async answer({ id, text, kind }: Prompt): Promise<void> {
+  /** Null if the user gives none. */
+  async reply({ text, kind }: Prompt): Promise<string | null> {
+    if (kind === "confirm") {
+      return this.agree("GPU session", text, "Yes").then(
+        () => "yes",
+        () => "no",
+      );
+    }
     const typed = { prompt: plain(text), password: kind === "secret", ignoreFocusOut: true };
-    const value = await (kind === "confirm"
-      ? this.agree("GPU session", text, "Yes").then(
-          () => "yes",
-          () => "no",
-        )
-      : this.vscode.window.showInputBox(typed));
-    await this.client.answer(id, value ?? null).catch(() => undefined); // another front end may have been quicker
+    return (await this.vscode.window.showInputBox(typed)) ?? null;
   }
 
-  warn(text: string): void {
-    void this.vscode.window.showWarningMessage(plain(text));
+  async answer(prompt: Prompt): Promise<void> {
+    const value = await this.reply(prompt);
+    await this.client.answer(prompt.id, value).catch(() => undefined); // another front end may have been quicker
+  }
+
+  warn(text: string, steps: Step[] = [], session?: string): void {
+    void notify(this.vscode, "showWarningMessage", plain(text), steps, session);
+  }
+
+  /** Buttons take the place of the hint's text, which is for a command line. */
+  fail(error: unknown, session?: string): void {
+    const steps = error instanceof HubError ? withCommands(error.hint?.steps) : [];
+    const text = error instanceof HubError && steps.length ? inPlainWords(error.reason) : messageOf(error);
+    void notify(this.vscode, "showErrorMessage", plain(text), steps, session);
+  }
+
+  /** Returns how to set one line of progress in the status bar. Empty text ends it. */
+  statusLine(): (text: string) => void {
+    let shown: vscode.Disposable | undefined;
+    return (text) => {
+      shown?.dispose();
+      shown = text ? this.vscode.window.setStatusBarMessage(`$(loading~spin) ${text}`) : undefined;
+    };
   }
 
   /** Shows the progress, asks the questions, and passes the warnings on. */
@@ -67,9 +90,10 @@ export class Ui {
     return outcome;
   }
 
-  tell({ message, session }: Pick<Outcome, "message"> & Partial<Outcome>): void {
-    const { window } = this.vscode;
-    if (session?.unreleased?.length) void window.showErrorMessage(plain(session.problem ?? message));
-    else void window.showInformationMessage(plain(message));
+  tell(outcome: Pick<Outcome, "message"> & Partial<Outcome>, more: Step[] = []): void {
+    const { message, summary, notes = [], steps = [], session } = outcome;
+    const text = summary ? [summary, ...notes].join(" ") : message;
+    if (session?.unreleased?.length) this.fail(session.problem ?? text);
+    else void notify(this.vscode, "showInformationMessage", plain(text), [...steps, ...more], session?.id);
   }
 }

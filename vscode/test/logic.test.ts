@@ -1,16 +1,18 @@
-import { Declined, HubError } from "@jupyter-gpuext/hub-client";
+import { ANY_OFFER, Declined, HubError } from "@jupyter-gpuext/hub-client";
 import { EventEmitter } from "node:events";
+import { realpathSync } from "node:fs";
 import { expect, test, vi } from "vitest";
 import { attachWithConsent } from "../src/attach.js";
 import { CellSocket } from "../src/cell-socket.js";
-import { Controller } from "../src/controller.js";
 import { decode, encode } from "../src/frames.js";
 import { kernelOf, runMagic } from "../src/jupyter.js";
 import { announceNews } from "../src/news.js";
+import { findOffers } from "../src/offer-pick.js";
 import { NotInstalled, startProgram } from "../src/program.js";
+import { pathOnBox } from "../src/scripts.js";
 import { Sessions } from "../src/sessions.js";
 import { statusText } from "../src/status.js";
-import { pathOnBox } from "../src/terminals.js";
+import { Ties } from "../src/ties.js";
 import { plain, Ui } from "../src/ui.js";
 
 /** As much of the `vscode` API as these parts use. Each modal question gets the next of `answers`. */
@@ -71,7 +73,7 @@ test("nothing is rented before the user has agreed to the price", async () => {
   const attempt = async ([flag]: string[]) => {
     flags.push(flag);
     if (!flag) throw new HubError({ code: "session_in_use", message: "In use.", hint });
-    return said("At 0.55 USD an hour.") as never;
+    return { ...said("At 0.55 USD an hour."), offers: [{ id: "o" }] } as never;
   };
   await expect(attachWithConsent(ui, hintHandlers, "n", true, attempt)).rejects.toBeInstanceOf(Declined);
   expect([flags, shown]).toEqual([["dry_run"], ["Rent a GPU for n? At 0.55 USD an hour."]]);
@@ -178,7 +180,8 @@ test("after a lost connection the cell is sent again, and its output shows once"
   deliver(sockets[1], 5, encode({ kind: "done", id: "c", reply: { status: "ok" } }));
   expect([await reply, listener.output.mock.calls]).toEqual([{ status: "ok" }, [["c", "stream", { text: "hi" }]]]);
   expect(sockets[1].sent.slice(0, 2)).toMatchObject([{ kind: "hello" }, { kind: "request" }]);
-  for (const ofHub of [listener.dismissed, listener.prompt, listener.progress]) expect(ofHub).not.toHaveBeenCalled();
+  for (const ofHub of [listener.dismissed, listener.prompt]) expect(ofHub).not.toHaveBeenCalled();
+  expect(listener.progress.mock.calls).toEqual([[""]]); // the cell's end takes any line away
 });
 
 test("the status bar counts down, and adds up several sessions", () => {
@@ -206,18 +209,27 @@ test("a script's path on the box cannot pass for a flag, or lead out of the fold
   ]);
 });
 
+test("the list of offers says why it is empty", async () => {
+  const filter = { ...ANY_OFFER, gpu: "B200" };
+  const none = await findOffers({ offers: () => ({ offers: [], warnings: [] }) } as never, filter);
+  const failed = await findOffers({ offers: () => Promise.reject(new Error("Offline.")) }, filter);
+  expect([...none, ...failed]).toMatchObject([
+    { label: "$(info) Nobody offers B200 now, with these filters" },
+    { label: "$(info) No offer for B200", detail: "Offline." },
+  ]);
+});
+
 test("a hub that does not answer is not taken for one with no session", async () => {
   const hub = { start() {}, store: { refresh() {}, state: { sessions: null, error: "Away." } } };
   await expect(new Sessions(editor().ui, hub as never).downAll()).rejects.toThrow("Away.");
 });
 
 test("our kernel lets go of a session that has ended, or that another kernel has taken", async () => {
-  const sessionOf = (session: object) => {
-    const ui = { vscode: { notebooks: { createNotebookController: () => ({ onDidChangeSelectedNotebooks() {} }) } } };
-    const hub = { start() {}, client: { sessions: () => [{ id: "s", state: "ready", kernel: null, ...session }] } };
-    const memory = { get: () => ({ session: "s" }), update() {} };
-    const controller = new Controller(ui as never, hub as never, {} as never, memory as never, {} as never);
-    return controller.sessionOf({ uri: "file:///n.ipynb" } as never);
+  const sessionOf = async (session: object) => {
+    const path = realpathSync(import.meta.filename);
+    const hub = { start() {}, sessionOfKey: () => ({ id: "s", state: "ready", kernel: null, ...session }) };
+    const memory = { get: () => [{ session: "s", relay: "r", path }], update() {} };
+    return (await new Ties(hub as never, memory as never).inUse({ scheme: "file", fsPath: path } as never))?.session;
   };
   const found = await Promise.all([{}, { state: "ended" }, { kernel: "k" }].map(sessionOf));
   expect(found).toEqual(["s", undefined, undefined]);

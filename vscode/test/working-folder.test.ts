@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { afterAll, expect, test, vi } from "vitest";
 import { reportFailure } from "../src/failures.js";
 import { execute, NotInstalled } from "../src/program.js";
+import { Scripts } from "../src/scripts.js";
 import { Terminals } from "../src/terminals.js";
 
 const folder = realpathSync(mkdtempSync(join(tmpdir(), "gpuext-")));
@@ -19,8 +20,10 @@ function editor() {
     TaskScope: {},
     ThemeIcon: class {},
     tasks: { executeTask() {} },
-    workspace: { getWorkspaceFolder: () => ({ uri: { fsPath: folder } }) },
+    workspace: { getWorkspaceFolder: () => ({ uri: { fsPath: folder } }), asRelativePath: () => "train.py" },
     window: {
+      terminals: [],
+      createTerminal: vi.fn(() => ({ show() {} })),
       activeTextEditor: { document: { uri, languageId: "python", save() {} } },
       showErrorMessage: (_: string, install: string) => install,
     },
@@ -35,15 +38,16 @@ test("the hub is started from the home folder", async () => {
 test("so are a terminal and a script", async () => {
   const [vscode, session] = [editor(), { id: "s", box_id: "b", folder }];
   const hub = { start: () => ({ command: ["python", "-m", "jupyter_gpuext"] }) };
-  const terminals = new Terminals({ vscode } as never, hub as never, { all: () => [session] } as never, {} as never);
+  const [ui, sessions] = [{ vscode } as never, { all: () => [session] } as never];
+  const terminals = new Terminals(ui, hub as never, sessions, {} as never);
   expect(await terminals.options(session as never)).toMatchObject({ shellPath: "python", cwd: homedir() });
-  await terminals.runFile();
-  const words = ["-m", "jupyter_gpuext", "shell", "s", "--", "python", "./train.py"];
-  expect(vscode.ProcessExecution.mock.calls).toEqual([["python", words, { cwd: homedir() }]]);
+  await new Scripts(ui, sessions, {} as never, terminals, join(folder, "tickets")).runFile();
+  const shellArgs = ["-m", "jupyter_gpuext", "editor", "script", expect.any(String), "s", "./train.py"];
+  expect(vscode.window.createTerminal.mock.calls).toMatchObject([[{ shellPath: "python", shellArgs, cwd: homedir() }]]);
 });
 
 test("so is pip", async () => {
   const vscode = editor();
-  await reportFailure(vscode as never, new NotInstalled("python"), folder);
+  await reportFailure({ vscode } as never, new NotInstalled("python"), folder);
   expect(vscode.ProcessExecution.mock.calls).toEqual([["python", expect.arrayContaining(["pip"]), { cwd: homedir() }]]);
 });
