@@ -1,9 +1,11 @@
 """A real code-server with our extension installed from its .vsix, and a window on it."""
 
+import contextlib
 import json
 import re
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.kernel import ROOT
@@ -40,6 +42,20 @@ def start(laptop, **settings):
     return until(lambda: re.search(r"listening on (http://\S+)", log.read_text()))[1] + f"?folder={laptop.folder}"
 
 
+@contextlib.contextmanager
+def opened(browser, laptop, **settings):
+    """A window that is tall, since only the cells in view show their output."""
+    if not PROGRAM.exists() or not VSIX.exists():
+        pytest.skip("`scripts/setup dev` builds the .vsix, and installs code-server if there is a micromamba")
+    window = Window(browser, start(laptop, **settings))
+    window.page.set_viewport_size({"width": 1280, "height": 1400})
+    try:
+        yield window
+    finally:
+        window.page.screenshot(path=laptop.root / "last.png")
+        window.page.close()
+
+
 class Window:
     def __init__(self, browser, url):
         self.page = page = browser.new_page(viewport={"width": 1280, "height": 760})
@@ -49,14 +65,40 @@ class Window:
         self.view.wait_for()  # until the extensions are known, a notebook opens as text
         self.status = page.locator("[id='jupyter-gpuext.gpuext.gpuext.status']")
         self.terminal, self.box = page.locator(".xterm-rows:visible"), page.locator(".quick-input-widget")
+        self.field = self.box.locator("input").first
+        self.dialog, self.toasts = page.locator(".monaco-dialog-box"), page.locator(".notifications-toasts")
+        self.kernel = page.locator(".kernel-action-view-item:visible")
+
+    def file(self, name):
+        return self.page.locator(".explorer-folders-view").get_by_role("treeitem", name=name, exact=True)
 
     def open(self, name):
-        self.page.locator(".explorer-folders-view").get_by_role("treeitem", name=name).dblclick()
+        self.file(name).dblclick()
         expect(self.page.locator(".tab.active")).to_contain_text(name)
+
+    def show(self, view):
+        """`GPU` or `Explorer`. A click on the one that shows would hide it."""
+        tab = self.page.locator(".activitybar").get_by_role("tab", name=view)
+        if tab.get_attribute("aria-selected") != "true":
+            tab.click()
+            self.page.mouse.move(800, 800)  # or its tooltip covers the first row
+
+    def row(self, text):
+        """Of the sessions view."""
+        return self.page.locator(".customview-tree .monaco-list-row", has_text=text).first
+
+    def press(self, text, label):
+        """A button of a row, which shows only under the pointer."""
+        self.row(text).hover()
+        self.row(text).get_by_role("button", name=label).click()
+
+    def reload(self):
+        self.page.reload()
+        self.view.wait_for()
 
     def command(self, label):
         self.page.locator(".command-center-center").click()
-        self.box.locator("input").first.fill(f">{label}")
+        self.field.fill(f">{label}")
         self.pick(label)
 
     def pick(self, text):
@@ -64,14 +106,13 @@ class Window:
 
     def type(self, prompt, text):
         expect(self.box).to_contain_text(prompt)
-        self.box.locator("input").first.fill(text)
+        self.field.fill(text)
         self.page.keyboard.press("Enter")
 
     def agree(self, text, label):
-        dialog = self.page.locator(".monaco-dialog-box")
-        expect(dialog).to_contain_text(text)
-        dialog.get_by_role("button", name=label).click()
+        expect(self.dialog).to_contain_text(text)
+        self.dialog.get_by_role("button", name=label).click()
 
     def output(self):
         """All that the notebook's cells show."""
-        return self.page.frame_locator("iframe.webview").frame_locator("#active-frame").locator("body")
+        return self.page.frame_locator("iframe.webview:visible").frame_locator("#active-frame").locator("body")

@@ -81,6 +81,17 @@ class Tab:
         expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)  # it swallows keys
 
+    def card(self, name):
+        return self.sidebar.get_by_role("region", name=f"Session {name}", exact=True)
+
+    def restart_kernel(self):
+        self.page.locator(
+            "[data-command='notebook:restart-kernel']:visible, [data-command='kernelmenu:restart']:visible"
+        ).click()
+        with self.page.expect_response(re.compile("/restart")):
+            self.dialog.locator(".jp-mod-accept").click()
+        self.until_kernel_is_idle()
+
     def cell(self, index):
         return self.page.locator(".jp-Notebook:visible .jp-CodeCell").nth(index)
 
@@ -100,7 +111,7 @@ class Tab:
         return area
 
     def agree(self, label):
-        self.dialog.get_by_role("button", name=label, exact=True).click()
+        self.dialog.locator("button").get_by_text(label, exact=True).click()
 
     def command(self, label):
         self.page.keyboard.press("Control+Shift+C")

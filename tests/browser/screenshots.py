@@ -70,7 +70,7 @@ def tour_vscode(browser, laptop, clouds, folder=ROOT / "vscode" / "media"):
     window.command("Notebook: Run All")
     expect(window.output()).to_contain_text("vast-")
     window.page.get_by_role("treeitem", name="Checkpoints").click()
-    expect(window.page.get_by_role("treeitem", name="np, os, weights")).to_be_visible()
+    expect(window.page.get_by_role("treeitem", name="3 variables")).to_be_visible()
     window.page.screenshot(path=folder / "session.png")
 
 

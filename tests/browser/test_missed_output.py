@@ -19,10 +19,12 @@ EVALUATE = "from IPython.display import HTML\nprint('accuracy', open('model.txt'
 SCRIPT = "display({'text/html': 'zero<script>window.ran = true</script>'}, raw=True)"
 
 
-def kill_kernel(laptop):
+def kill_kernel(laptop, kernel=""):
     """The server starts another, which knows of no session."""
     for process in psutil.process_iter(["cmdline"]):
-        if any(word.startswith(str(laptop.root / "runtime" / "kernel-")) for word in process.info["cmdline"] or []):
+        if any(
+            word.startswith(str(laptop.root / "runtime" / f"kernel-{kernel}")) for word in process.info["cmdline"] or []
+        ):
             process.kill()
             return
     raise AssertionError("The notebook has no kernel.")

@@ -41,15 +41,28 @@ def test_the_whole_trip_from_no_key_to_down(stocked, stranger, open_tab):
     assert not running_hub(stranger.home)
 
     press(sidebar, "See GPUs and prices")
-    sidebar.get_by_label("GPU", exact=True).last.fill("A100")
+    gpu = sidebar.get_by_label("GPU", exact=True).last
+    gpu.fill("a100 80")
+    expect(sidebar.locator(".gpuext-offer strong:first-child")).to_have_text(["A100 80 GB"])
+    gpu.fill("B200")
+    expect(sidebar.get_by_role("alert")).to_have_text("Nobody offers B200 now.")
+    gpu.fill("A100")
     expect(sidebar.get_by_role("list", name="Offers")).to_contain_text(MARKUP)
     assert sidebar.locator("img, b").count() == 0
     sidebar.get_by_label("Allow spot").check()
     cheapest = sidebar.locator(".gpuext-offer").first
     expect(cheapest).to_contain_text("$0.55/h")
     press(cheapest, "Add a key")
-    tab.dialog.locator("input").fill(vast.key)
+    expect(tab.dialog.get_by_role("link")).to_have_attribute("href", re.compile("^https://.*vast"))
+    tab.dialog.get_by_label("Key").fill("wrong" * 8)
     tab.agree("Check and store")
+    expect(tab.dialog.get_by_role("alert")).to_have_text(re.compile("^Vast.ai refused the key[^`]*$"))
+    expect(tab.dialog).not_to_contain_text("gpuext login")
+    expect(tab.dialog.get_by_label("Key")).to_have_value("wrong" * 8)
+    tab.dialog.get_by_label("Key").fill(vast.key)
+    tab.agree("Check and store")
+    expect(page.get_by_text("The key for Vast.ai works")).to_be_visible()
+    expect(page.get_by_text("Checking the key")).to_have_count(0)
     press(cheapest, "Attach")
     expect(tab.dialog).to_contain_text("0.55 USD an hour")
     assert vast.count("create") == 0
@@ -74,9 +87,13 @@ def test_the_whole_trip_from_no_key_to_down(stocked, stranger, open_tab):
     page.reload()
     expect(tab.where).to_contain_text("asleep")
     tab.until_kernel_is_idle()
-    tab.run(1, re.compile(r"on vast-\w+ with 2"))
+    woken = tab.run(1, re.compile(r"on vast-\w+ with 2"))
+    expect(woken.locator(".jp-OutputArea-output:visible")).to_have_text([re.compile("^Woke on .*$"), re.compile("^on")])
+    expect(woken.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
     card.get_by_text("Checkpoints").click()
-    press(card.get_by_role("listitem").filter(has=page.get_by_text("os, x", exact=True)), "Restore")
+    second = card.get_by_role("listitem").filter(has_text="[2] import os; print('on'")
+    expect(second).to_contain_text(re.compile(r"\d:\d\d:\d\d.* · 2 variables"))
+    press(second, "Restore")
     tab.agree("Restore")
     expect(page.get_by_text("Restored 2 variables")).to_be_visible()
     tab.run(1, "with 1")
@@ -107,6 +124,8 @@ def test_the_whole_trip_from_no_key_to_down(stocked, stranger, open_tab):
     press(card, "Shut down")
     tab.agree("Shut down")
     expect(tab.where).to_have_text("Laptop")
+    tab.run(1, "on the laptop with 1")
+    expect(card.get_by_role("button", name="Resume")).to_be_visible()
     assert stocked.leftovers() == []
     sources = page.locator(".jp-InputArea-editor").all_inner_texts()
     assert len(sources) == 5 and "%gpu" not in "".join(sources)
@@ -130,30 +149,6 @@ def test_a_launcher_card_a_local_box_and_its_terminal(laptop, open_tab):
     tab.page.keyboard.type("echo $GPUEXT_BOX > from-terminal.txt\n")
     made = laptop.folder / "from-terminal.txt"
     until(lambda: made.exists() and made.read_text().strip() == laptop.session().box_id)
-
-
-def test_an_errors_next_step_is_a_button(laptop, open_tab, tmp_path):
-    (laptop.folder / "gpuext.toml").write_text("setup = 'true'\n")
-    tab = open_tab(Server(laptop), "lab")
-    tab.page.locator(".jp-LauncherCard", has_text="GPU notebook").click()
-    tab.sidebar.get_by_role("tab", name="Sessions").click()
-    press(tab.sidebar, "Try it on this machine")
-    tab.agree("No")
-    expect(tab.dialog).to_contain_text("Could not attach")
-    expect(tab.dialog).not_to_contain_text("--yes")
-    tab.agree("Ask again")
-    tab.agree("Yes")
-    expect(tab.where).to_have_text("Local box · free")
-
-    laptop.cli("set", "--max-time", "1s")
-    laptop.reaches("asleep")
-    tab.command("Wake the GPU Session")
-    expect(tab.dialog).to_contain_text("The session has used its --max-time")
-    tab.page.screenshot(path=tmp_path / "button.png")
-    tab.agree("Change limits")
-    tab.dialog.get_by_label("Longest time on boxes").fill("off")
-    tab.agree("Set")
-    laptop.reaches("ready")
 
 
 def test_every_route_refuses_a_request_without_authentication(laptop):

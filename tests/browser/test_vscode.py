@@ -12,7 +12,6 @@ from tests.hub.cells.test_run_all import until_on_box
 from tests.support.waiting import gate, mark, until
 
 from . import code_server
-from .code_server import Window
 
 CELLS = [
     "import os\nfrom IPython.display import HTML\nx = input('Name?')\n"
@@ -23,21 +22,14 @@ SCRIPT = "import os\nprint('script on', os.environ['GPUEXT_BOX'])\nopen('made.tx
 
 
 @pytest.mark.timeout(600)
-def test_the_whole_trip(stocked, renter, browser, tmp_path, signals):
-    if not code_server.PROGRAM.exists() or not code_server.VSIX.exists():
-        pytest.skip("`scripts/setup dev` builds the .vsix, and installs code-server if there is a micromamba")
+def test_the_whole_trip(stocked, renter, browser, signals):
     vast = stocked["vast"]
     train = f"print('began', flush=True)\n{gate(signals / 'go')}print('trained')"
     write_notebook(renter.folder / "trip.ipynb", CELLS[0], train, mark(signals / "loops") + CELLS[1], "'never'")
     (signals / "go").touch()
     (renter.folder / "my job.py").write_text(SCRIPT)
-    window = Window(browser, code_server.start(renter))
-    window.page.set_viewport_size({"width": 1280, "height": 1400})  # only cells in view show their output
-    try:
+    with code_server.opened(browser, renter) as window:
         trip(window, renter, vast, signals)
-    finally:
-        window.page.screenshot(path=tmp_path / "last.png")
-        window.page.close()
     assert stocked.leftovers() == []
 
 
