@@ -26,9 +26,7 @@ def with_callbacks() -> dict[str, object]:
     return {
         f"a {type(widget).__name__} on the page ({widget._model_id[:6]})": widget
         for widget in [*_open_widgets().values(), *_unopened]
-        if widget._model_id
-        and not type(widget).__module__.startswith("jupyter_gpuext.")
-        and any(getattr(callback, "__self__", None) is not widget for callback in _callbacks_of(widget))
+        if widget._model_id and any(_is_users(callback, widget) for callback in _callbacks_of(widget))
     }
 
 
@@ -91,6 +89,12 @@ def _callbacks_of(widget: Any) -> Iterator[object]:
     for value in (*vars(widget).values(), *widget._trait_values.values()):
         if type(value).__name__ == "CallbackDispatcher":
             yield from value.callbacks
+
+
+def _is_users(callback: object, widget: object) -> bool:
+    """Neither the widget's own, nor one of the panel that `%gpu` shows, which stays on the laptop."""
+    module = getattr(getattr(callback, "func", callback), "__module__", None)
+    return getattr(callback, "__self__", None) is not widget and not str(module).startswith("jupyter_gpuext.")
 
 
 def _is_widget(value: object) -> bool:

@@ -182,6 +182,15 @@ def test_a_key_from_elsewhere_shows_in_the_picker_and_offers_fit_a_narrow_page(s
     expect(tab.widget.get_by_text("needs a key")).to_be_hidden()
 
 
+def test_no_part_of_the_widget_goes_to_the_box(laptop):
+    kernel = laptop.kernel()
+    kernel.run("%gpu")
+    assert kernel.run("%gpu attach local").stderr == ""
+    kernel.run("%gpu forward 6006\n%gpu")
+    assert kernel.run("%gpu attach local --fresh").stderr == "" and laptop.session().checkpoint.skipped == []
+    assert kernel.value("'ipywidgets' in __import__('sys').modules") is False
+
+
 def test_a_front_end_without_widgets_gets_the_status_as_text(laptop):
     (shown,) = laptop.kernel().run("%gpu").of("display_data")
     assert "No session. Start one with `%gpu attach`" in shown["data"]["text/plain"]

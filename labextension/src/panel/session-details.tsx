@@ -16,7 +16,11 @@ export function Checkpoints({ session }: { session: Session }): React.ReactEleme
         <div title={`Checkpoint ${id}: ${variables.join(", ")}`}>
           <p className="gpuext-clipped">{checkpointTitle(checkpoint)}</p>
           <p className="gpuext-faint">{checkpointDetail(checkpoint, Date.now())}</p>
-          {skipped.length > 0 && <p className="gpuext-faint">Not saved: {skipped.join(", ")}</p>}
+          {skipped.length > 0 && (
+            <p className="gpuext-faint gpuext-clipped" title={skipped.join(", ")}>
+              Not saved: {skipped.join(", ")}
+            </p>
+          )}
         </div>
         {id === session.checkpoint?.id ? (
           <span className="gpuext-tag">current</span>
