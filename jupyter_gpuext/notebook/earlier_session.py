@@ -62,7 +62,7 @@ class EarlierSession:
             price = f", at {format_price(info.price_per_hour)} USD an hour" * bool(info.price_per_hour)
             front.warn(
                 f"This cell runs on the laptop, as the kernel is new. The box of {info.name} is still up{price}. "
-                "Run your `%gpu attach` line to go back to it, with --resume for its variables, or `%gpu down`."
+                "Run `%gpu attach` to go back to it, with --resume for its variables, or `%gpu down`."
             )
         self.dismiss()
 

@@ -120,6 +120,8 @@ class Router:
                     await asyncio.sleep(0.02)
             if verb == "attach" and not self.attached:
                 return self._refuse(request, "The notebook was not attached, so this cell did not run.")
+        if is_cell and not _is_from_editor(request.message):
+            self._earlier.dismiss()
         if is_cell and self._earlier.is_pending and self._needs_a_place(request.message["content"]["code"]):
             front = CellFront(self._kernel, request)
             try:
@@ -371,3 +373,8 @@ class Router:
                 return
             relay.comms.forget_page()
         await self._kernel.handle_locally(request)
+
+
+def _is_from_editor(message: Message) -> bool:
+    """nbconvert and its like also tell a kernel its notebook, but nobody there has asked for a box."""
+    return bool(message["content"].get("allow_stdin") or "cellId" in message["metadata"])

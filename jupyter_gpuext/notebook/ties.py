@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ipykernel import get_connection_file
 
 from ..home import Home
-from ..system import private_dir, write_atomically
+from ..system import birth_ns, private_dir, write_atomically
 
 KEEP_S = 90 * 86400
 
@@ -23,7 +23,7 @@ class Tie(NamedTuple):
 
     session: str
     kernel: str
-    #: No cell of the notebook would attach it again.
+    #: No cell of the notebook would attach it again, so the next kernel does that itself.
     is_by_click: bool
 
 
@@ -37,8 +37,9 @@ def note(home: Home, tie: Tie, notebook: str | None) -> None:
         for old in private_dir(home.ties).iterdir():
             if time.time() - old.stat().st_mtime > KEEP_S:
                 old.unlink()
-        for path in _files(home, tie.kernel, notebook):
-            write_atomically(path, json.dumps(tie._asdict()).encode(), durable=False)
+        for path, is_proof in _files(home, tie.kernel, notebook).items():
+            noted = tie._replace(is_by_click=tie.is_by_click and is_proof)
+            write_atomically(path, json.dumps(noted._asdict()).encode(), durable=False)
 
 
 def find(home: Home, shell: Any) -> list[Tie]:
@@ -65,10 +66,12 @@ def _read(path: Path) -> Tie | None:
         return None
 
 
-def _files(home: Home, kernel: str, notebook: object) -> list[Path]:
-    """The inode finds a notebook that was renamed, and the path one that was replaced."""
-    names = [f"kernel {kernel}"]
+def _files(home: Home, kernel: str, notebook: object) -> dict[Path, bool]:
+    """Each with whether it proves that the notebook is the same. Another may be at its path, and must rent nothing."""
+    names = {f"kernel {kernel}": True}
     with contextlib.suppress(OSError, ValueError):
         if isinstance(notebook, str):
-            names += [f"inode {os.stat(notebook).st_ino}", f"path {os.path.realpath(notebook)}"]
-    return [home.ties / hashlib.sha256(os.fsencode(name)).hexdigest()[:32] for name in names]
+            path = os.path.realpath(notebook)
+            info = os.lstat(path)
+            names |= {f"inode {info.st_ino} {birth_ns(path, info)}": True, f"path {path}": False}
+    return {home.ties / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]: names[name] for name in names}

@@ -3,7 +3,9 @@
 import os
 import shutil
 
+import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
 from tests.support.clouds import Stock
 from tests.support.waiting import gate, until
@@ -105,3 +107,19 @@ def test_neither_a_restart_nor_an_empty_resume_rents_what_was_not_agreed_to(clou
     vast.stock(Stock("A100-40GB", "1.50"))
     assert "1.25 times the first price" in restart(renter, kernel).fail("x = 1").error
     assert vast.count("create") == 1
+
+
+def test_neither_nbconvert_nor_a_new_notebook_under_the_old_name_wakes_a_clicked_session(laptop):
+    path = laptop.folder / "notebook.ipynb"
+    nbformat.write(new_notebook(cells=[new_code_cell(f"print({WHERE})")]), path)
+    kernel = laptop.kernel()
+    click(kernel, "%gpu attach local")
+    kernel.run("x = 1\n%gpu sleep")
+    kernel.close()
+    until(lambda: not laptop.session().attached)
+    converted = laptop.cli("--to", "notebook", "--execute", "--stdout", path, program="jupyter-nbconvert").stdout
+    assert [one.text for one in nbformat.reads(converted, 4).cells[0].outputs] == ["None\n"]
+
+    path.unlink()
+    assert laptop.kernel().value(WHERE) is None
+    assert laptop.session().state == "asleep" and laptop.session().checkpoint.variables == ["x"]
