@@ -70,8 +70,8 @@ class NotebookMoves:
         if found and not (there and _was_put_back(record, path, found)):
             self._lost.pop(record.id, None)
             self.move(record, found)
-        elif there and not any(there.is_of(one.notebook_mark) for one in self._sessions.records if one.key != path):
-            record.note_notebook_replaced(there)  # as `git checkout` does
+        elif there and not any(there.is_of(one.notebook_mark) for one in self._sessions.records):
+            record.note_notebook_replaced(there)  # as `git checkout` does, and not by another session's notebook
             self._save(record)
 
     def _save(self, record: SessionRecord) -> None:

@@ -123,3 +123,12 @@ def test_neither_nbconvert_nor_a_new_notebook_under_the_old_name_wakes_a_clicked
     path.unlink()
     assert laptop.kernel().value(WHERE) is None
     assert laptop.session().state == "asleep" and laptop.session().checkpoint.variables == ["x"]
+
+
+def test_a_notebook_that_is_renamed_over_another_keeps_its_own_session(laptop):
+    laptop.attached(notebook="a.ipynb")
+    laptop.attached(notebook="b.ipynb")
+    own = {info.name: info.id for info in laptop.client.sessions()}["a"]
+    key = str((laptop.folder / "a.ipynb").replace(laptop.folder / "b.ipynb"))
+    for _ in range(2):
+        assert [info.id for info in laptop.client.sessions(key=key)] == [own]
