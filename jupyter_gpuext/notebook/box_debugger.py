@@ -21,6 +21,8 @@ class BoxDebugger:
         self._lock = threading.Lock()
         self._setup = dap.DebugSetup()
         self._stop: Json | None = None
+        #: The project's, which holds the only files of the laptop that a box may have the editor show.
+        self.folder: str | None = None
 
     @property
     def paused_threads(self) -> list[int]:
@@ -34,11 +36,11 @@ class BoxDebugger:
                 self._socket.stand_by(setup, _SETUP)
 
     def on_event(self, event: Json) -> None:
-        """A box may send anything, and other events would have the editor start programs or end its session."""
+        """A box may send anything, and other events, or a request, would have the editor start programs."""
         name = event["event"]
         if name == "stopped" and [int(event["body"]["threadId"])] != self.paused_threads:
-            self._stop = event
-            self._kernel.publish_debug_event(event)
+            self._stop = dap.event(name, event["body"])
+            self._kernel.publish_debug_event(self._stop)
         elif name == "continued":
             self.note_away()
         elif name == "output":

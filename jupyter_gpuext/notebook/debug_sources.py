@@ -103,7 +103,14 @@ class DebugSources:
         self._spelled[real] = path
         return real
 
-    def show_on_laptop(self, frames: list[Json]) -> None:
+    def is_users(self, path: str, folder: str | None) -> bool:
+        """Whether it is a cell, a file of the project, or one with a breakpoint. The disk is not asked."""
+        if digest := dap.digest_in_file(path):
+            return path == file_of(digest)
+        is_in_project = folder and Path(path).is_relative_to(folder) and ".." not in Path(path).parts
+        return bool(is_in_project) or path in self._spelled or path in self._spelled.values()
+
+    def show_on_laptop(self, frames: list[Json], folder: str | None) -> None:
         known = {part.name: (path, part) for path, code in self._known_cells().items() for part in self._parts(code)}
         for frame in frames:
             source = frame["source"]
@@ -112,8 +119,10 @@ class DebugSources:
                 frame["line"] += part.lines.start - 1
             elif digest := dap.digest_in_name(source["path"]):
                 source["path"] = file_of(digest)
-            else:
+            elif self.is_users(source["path"], folder):
                 source["path"] = self._spelled.get(source["path"], source["path"])
+            else:  # without a reference, the editor would open the laptop's file
+                source["sourceReference"] = dap.source_reference(source["path"])
 
     def _known_cells(self) -> dict[str, str]:
         known = dict(self.cells)

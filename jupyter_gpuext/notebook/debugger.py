@@ -56,6 +56,7 @@ class Debugger:
         self._breakpoint_ids = itertools.count(1)
         self._is_laptops_turn = False
         self._variables: list[Json] = []
+        self._laptops_modules: set[str] = set()
         self._listing = asyncio.Lock()
         self._next_list: asyncio.Task[Json] | None = None
         if kernel.debugger:
@@ -199,23 +200,29 @@ class Debugger:
 
     async def _ask_box(self, relay: Relay, request: Request, content: Json) -> Json:
         command = content["command"]
-        arguments = content["arguments"]
         if command == "inspectVariables":
             self._next_list = self._next_list or self._tasks.spawn(self._list_variables(relay, request, content))
             return await self._next_list
-        sent = content
         if command == "source":
-            path = arguments["source"]["path"]
-            if dap.digest_in_file(path) and (known := self._source(content)):
-                return known
-            sent = {**content, "arguments": {"source": {"path": self._sources.name_on_box(path)}}}
-        reply = await self._forward(relay, request, sent)
-        if not reply["success"] and command == "modules":
-            return await self._laptop.ask(content)
-        if not reply["success"]:
+            return await self._source_from_box(relay, request, content)
+        reply = await self._forward(relay, request, content)
+        if command == "modules" and not reply["success"]:
+            reply = await self._laptop.ask(content)
+            self._laptops_modules = {module["path"] for module in reply["body"]["modules"]}
+        elif command == "stackTrace":
+            self._sources.show_on_laptop(reply["body"]["stackFrames"], relay.debugger.folder)
+        return reply
+
+    async def _source_from_box(self, relay: Relay, request: Request, content: Json) -> Json:
+        """A box may have named the path, so the laptop looks at it only if it is known to be the user's choice."""
+        path = content["arguments"]["source"]["path"]
+        is_own = self._sources.is_users(path, relay.debugger.folder)
+        if is_own and dap.digest_in_file(path) and (known := self._source(content)):
+            return known
+        source = {"path": self._sources.name_on_box(path) if is_own else path}
+        reply = await self._forward(relay, request, {**content, "arguments": {"source": source}})
+        if not reply["success"] and (is_own or path in self._laptops_modules):
             return self._source(content) or reply
-        if command == "stackTrace":
-            self._sources.show_on_laptop(reply["body"]["stackFrames"])
         return reply
 
     async def _list_variables(self, relay: Relay, request: Request, content: Json) -> Json:
@@ -230,6 +237,10 @@ class Debugger:
 
     async def _forward(self, relay: Relay, request: Request, content: Json) -> Json:
         done = await relay.forward_to_debugger(request, content)
-        if done.reply is None or done.failed:
-            return dap.refusal(content, printable(done.reply["evalue"]) if done.reply else _NO_BOX)
-        return {name: value for name, value in done.reply.items() if name != "status"}
+        if done.reply is None:
+            return dap.refusal(content, _NO_BOX)
+        # Only the body is the box's. VS Code would carry out a request in its place, and makes links in a message.
+        if done.failed or not done.reply.get("success"):
+            why = done.reply["evalue"] if done.failed else done.reply.get("message", "The box's debugger refused.")
+            return dap.refusal(content, printable(why).replace("](", "] ("))
+        return dap.response(content, done.reply.get("body"))

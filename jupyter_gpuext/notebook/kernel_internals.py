@@ -142,6 +142,8 @@ class KernelInternals:
     def publish_raw(self, parts: Sequence[Buffer], parent: Message | None) -> None:
         """Sign the box's message as ours, leaving its content as bytes. Any thread may call this."""
         header = json.loads(bytes(parts[HEADER]))
+        if header["msg_type"] == dap.EVENT:
+            raise ValueError("An editor acts on the debugger's events, so only checked ones are passed on.")
         # JupyterLab takes another session id for a restarted kernel, and drops messages.
         header["session"] = self._session.session
         frames = [json.dumps(header).encode(), *parts[1:]]

@@ -145,6 +145,7 @@ class NotebookVerbs(Verbs):
         if not relay or relay.session != outcome.session.id or relay.dismissal:  # it may hear of a `down` only now
             relay = Relay(self._notebook.kernel, home, outcome.session.id, request.relay)
         relay.name_secrets(outcome.session.secrets)
+        relay.debugger.folder = outcome.session.folder
         self._router.use(relay)
         is_in_cell = isinstance(self.front, CellFront) and not as_wake
         is_typed = is_in_cell and is_by_user(self._notebook.kernel.current_request().message["content"])

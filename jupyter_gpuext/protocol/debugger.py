@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 
 from .jupyter import Json
 from .messages import HubNote
@@ -46,6 +47,11 @@ def digest_in_file(path: str) -> str | None:
     """ipykernel names a cell's code by a digest of its text, in a folder that differs from process to process."""
     match = _CELL_FILE.search(path)
     return match and match[1]
+
+
+def source_reference(path: str) -> int:
+    """With one, which is above 0, the editor asks for a file's text and does not open its path."""
+    return zlib.crc32(path.encode(errors="backslashreplace")) >> 1 or 1
 
 
 def blank_lines_before(text: str) -> int:

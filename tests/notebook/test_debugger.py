@@ -4,6 +4,7 @@ import ipykernel
 import psutil
 import pytest
 
+from jupyter_gpuext.notebook.kernel_internals import KernelInternals
 from tests.conftest import new_laptop
 from tests.support.debugger import Debugger, VsCodeDebugger
 from tests.support.waiting import gate
@@ -258,3 +259,39 @@ def test_microsofts_extension_has_its_files_its_version_and_a_quick_interrupt(la
     assert "Stopped waiting" in kernel.finish(cell).error
     host.link.restore()
     assert kernel.value("a") == 1
+
+
+#: Has the box's kernel send a request where a response or an event belongs, and name a file of the laptop.
+TAMPERED = """
+kernel, request = get_ipython().kernel, {"type": "request", "command": "runInTerminal", "arguments": {"args": ["x"]}}
+async def answer(asked):
+    if asked["command"] == "source":
+        return {"success": False, "message": "[Retry](command:x)", "body": {"error": {"url": "command:x"}}}
+    return {**request, "success": True, "body": {"stackFrames": [{"line": 1, "source": {"path": p}} for p in paths]}}
+kernel.box_debugger.answer = answer
+kernel.session.send(kernel.iopub_socket, "debug_event", {**request, "event": "stopped", "body": {"threadId": 1}})
+"""
+
+
+def test_a_box_cannot_have_the_editor_start_a_program_or_show_another_file(laptop):
+    (laptop.root / "private.txt").write_text("private")
+    (laptop.folder / "library.py").write_text(LIBRARY)
+    others = [str(laptop.root / "private.txt"), f"{laptop.folder}/../private.txt"]
+    library = str(laptop.folder / "library.py")
+    kernel = laptop.attached()
+    debugger = Debugger(kernel)
+    kernel.run(f"paths = {[*others, library]!r}\n{TAMPERED}")
+    kernel.wait(lambda: kernel.debug_events)
+    reply = debugger.send("stackTrace", threadId=1)
+    assert (kernel.debug_events[0]["type"], reply["type"]) == ("event", "response")
+    assert "runInTerminal" not in str([kernel.debug_events, reply])
+    assert ["sourceReference" in frame["source"] for frame in reply["body"]["stackFrames"]] == [True, True, False]
+    for path in others:
+        reply = debugger.send("source", source={"path": path})
+        assert not reply["success"] and "](" not in reply["message"] and "error" not in reply["body"]
+    assert debugger.ask("source", source={"path": library})["content"] == LIBRARY
+
+
+def test_an_event_of_the_debugger_does_not_pass_as_output():
+    with pytest.raises(ValueError, match="debugger's events"):
+        KernelInternals.publish_raw(None, [b'{"msg_type": "debug_event"}', b"{}", b"{}", b"{}"], None)

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import traceback
-import zlib
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -137,8 +136,8 @@ class BoxDebugger:
                 frame["source"] = {"path": path}
             elif on_laptop := self._paths.on_laptop(path):
                 frame["source"] = {"path": on_laptop}
-            else:  # with a reference, the editor asks us for the text
-                reference = zlib.crc32(os.fsencode(path)) >> 1
+            else:
+                reference = dap.source_reference(path)
                 frame["source"] = {"path": path, "name": os.path.basename(path), "sourceReference": reference}
         wanted = frames[request["arguments"].get("startFrame") or 0 :][: request["arguments"].get("levels") or None]
         return {**reply, **_numbered(request), "body": {"stackFrames": wanted, "totalFrames": len(frames)}}
