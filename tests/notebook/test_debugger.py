@@ -7,7 +7,7 @@ import pytest
 from jupyter_gpuext.notebook.kernel_internals import KernelInternals
 from tests.conftest import new_laptop
 from tests.support.debugger import Debugger, VsCodeDebugger
-from tests.support.waiting import gate
+from tests.support.waiting import gate, until
 
 LIBRARY = "def double(n):\n    twice = 2 * n\n\n    return twice\n"
 DEFINES = "\n\ndef add(a, b):\n    total = a + b\n    return total"
@@ -233,6 +233,21 @@ def test_a_paused_cell_is_idle_and_its_variables_are_saved(laptop):
     assert kernel.value("x") == 1
     cell = kernel.start(code)
     assert debugger.stop() == (path, 2) and debugger.go_on(cell).status == "ok"
+
+
+def test_a_sleep_during_an_evaluation_saves_the_variables(laptop, signals):
+    kernel = laptop.attached()
+    debugger, code = Debugger(kernel).switch_on(), "x = 1\nx = 2"
+    debugger.break_in_cell(code, 2)
+    cell = kernel.start(code)
+    debugger.stop()
+    endless = f"open('{signals}/in', 'w').close() or __import__('time').sleep(1000)"
+    arguments = {"expression": endless, "frameId": debugger.frames[0]["id"], "context": "repl"}
+    request = {"seq": 99, "type": "request", "command": "evaluate", "arguments": arguments}
+    kernel.client.control_channel.send(kernel.client.session.msg("debug_request", request))
+    until((signals / "in").exists)
+    assert "killed" not in laptop.cli("sleep", "--yes").stderr
+    assert kernel.finish(cell).reply["ename"] == "KeyboardInterrupt" and laptop.session().checkpoint.variables == ["x"]
 
 
 def test_microsofts_extension_has_its_files_its_version_and_a_quick_interrupt(laptop, host, signals):

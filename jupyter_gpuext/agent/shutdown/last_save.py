@@ -132,8 +132,13 @@ class LastSave:
         self._cells.clear_waiting()
         self._scheduler.cut_cell = self._cells.cell
         await self._loops.halt()
-        if self._cells.cell and self._cells.debugger.is_paused:
+        cell = self._cells.cell
+        debugger = self._cells.debugger
+        if cell and debugger.is_paused:
             self._output.notice(_PAUSED)
+            if debugger.is_evaluating:  # that takes an interrupt of its own, and leaves the cell paused
+                self._cells.interrupt(Interrupt(cell, secrets.token_hex(4)))
+                await self._cells.changes.until(lambda: not debugger.is_evaluating, INTERRUPT_S)
 
     async def _halt_now(self, call: calls.HaltCell) -> None:
         self._run.pause()
