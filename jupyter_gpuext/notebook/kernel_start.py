@@ -4,6 +4,7 @@ Up to the first cell, it looks whether an earlier kernel of this notebook was at
 """
 
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,13 +27,20 @@ def load_ipython_extension(shell: "Any") -> None:
         was_attached = _was_attached(shell)
         if is_cell or was_attached:
             handlers.update({one: original for one, original in originals.items() if handlers[one] is look})
-        if was_attached:
-            from .magic import route_cells
-
-            route_cells()
-        return (handlers if was_attached else originals)[name](stream, ident, message)
+        return (handlers if was_attached and _route_cells() else originals)[name](stream, ident, message)
 
     handlers.update(dict.fromkeys(originals, look))
+
+
+def _route_cells() -> bool:
+    try:
+        from .magic import route_cells
+
+        route_cells()
+    except Exception as error:  # or the request would never get a reply
+        print(f"Cells run on the laptop, though a box may still be up: gpuext did not load ({error}).", file=sys.stderr)
+        return False
+    return True
 
 
 def _was_attached(shell: "Any") -> bool:
