@@ -49,7 +49,8 @@ class ItemList:
         lines = [self._line(item) for item in items[:SHOWN]]
         more = f"And {counted(len(items) - SHOWN, 'other')}. {self._rest}" if items[SHOWN:] else ""
         lines += [widgets.HTML(faint(text)) for text in [more if items else if_empty] if text]
-        old, self._lines.children = self._lines.children, lines
+        old = self._lines.children
+        self._lines.children = lines
         for line in old:
             for part in (*getattr(line, "children", ()), line):
                 part.close()
