@@ -36,7 +36,7 @@ def attach():
 
 
 def kernel_start():
-    """All that the package does to a kernel is one config file, so the peer is the same kernel without it."""
+    """All that the package does to a kernel is its config files, so the peer is the same kernel without them."""
     config = json.loads((ROOT / "etc/ipython/ipython_kernel_config.json").read_text())
     installed = os.path.join(sys.prefix, "etc", "ipython")
     program = (

@@ -102,7 +102,7 @@ class Home:
 
     @property
     def ties(self) -> Path:
-        """Which notebooks have been attached, for their next kernels."""
+        """Which notebooks have been attached, for their next kernels. `etc/ipython` spells this path too."""
         return self.state / "ties"
 
     @property

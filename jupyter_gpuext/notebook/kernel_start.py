@@ -1,4 +1,4 @@
-"""The IPython extension that each kernel loads as it starts, so it imports next to nothing.
+"""The IPython extension that each kernel loads as it starts while any notebook is attached, so it imports little.
 
 Up to the first cell, it looks whether an earlier kernel of this notebook was attached. Only then is the rest loaded.
 """

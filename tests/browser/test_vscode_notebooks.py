@@ -38,8 +38,9 @@ def quickstart(window, laptop):
     until((laptop.folder / "model.npz").exists)
     expect(window.status).to_be_hidden()
     expect(window.page.locator(".notebook-toolbar-container").get_by_text("Interrupt")).to_be_hidden()
-    window.command("File: Save")
-    until(lambda: "quickstart has ended" in path.read_text())
+    # The last count reaches the notebook a moment after its cell has ended.
+    until(lambda: window.command("File: Save") or '"execution_count": 8' in path.read_text())
+    assert "quickstart has ended" in path.read_text()
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, 9))
     assert "Attached to local as quickstart" in cells[0].outputs[0].text
