@@ -595,7 +595,7 @@ class OfferInfo:
     keeps_work: bool | None = None
     #: What it `needs` is `login` for its provider.
     needs_login: bool = False
-    #: Its price counts so many times in a ranking: over 1 for an offer that is unguarded or keeps no work.
+    #: Its price counts so many times in a ranking: for its set-up and transfer, and more if it has a `caution`.
     handicap: float = 1
     #: For a box of the user's that is up, the session that `attach --with` names to share it.
     session: str | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +19,10 @@ HYPERSCALERS = ("aws", "azure", "gcp")
 #: What a rental is taken to move, for providers that charge for transfer: packages and data in, results out.
 TYPICAL_GB_IN = 10
 TYPICAL_GB_OUT = 2
-#: Over how long that charge is spread in the ranking, unless --hours says.
+#: The download speed of a host that reports none, and the least that one is taken to have.
+TYPICAL_MBIT = 1000
+SLOWEST_MBIT = 10
+#: Over how long that charge and the set-up are spread in the ranking, unless --hours says.
 TYPICAL_HOURS = Decimal(2)
 #: An offer that is unguarded, or cannot keep work, loses to a safe one that costs up to so much of its price.
 SAFETY_IS_WORTH = Decimal("1.1")
@@ -83,6 +87,8 @@ class Offer:
     stopped_per_hour: Decimal = Decimal(0)
     #: On a marketplace, the computer behind it, which may be offered under many names.
     machine: str = ""
+    #: USD for each further GB that it downloads.
+    price_per_gb_in: Decimal = Decimal(0)
 
     @property
     def is_arm(self) -> bool:
@@ -118,6 +124,31 @@ def with_disk(price: Decimal, disk_gb: float, per_gb_month: Decimal) -> Decimal:
     return round(price + storage_per_hour(disk_gb, per_gb_month), 4) if price > 0 else price
 
 
+@dataclass(frozen=True)
+class Payload:
+    """What a new box of a session needs besides its image and packages."""
+
+    download_bytes: int = 0
+    laptop_bytes: int = 0
+    laptop_bytes_per_s: float = math.inf
+
+    def set_up_s(self, offer: Offer) -> float:
+        """The two sources work side by side, and share the host's link."""
+        host_bytes_per_s = max(offer.net_mbit or TYPICAL_MBIT, SLOWEST_MBIT) * 1e6 / 8
+        in_all = TYPICAL_GB_IN * 1e9 + self.download_bytes + self.laptop_bytes
+        return max(in_all / host_bytes_per_s, self.laptop_bytes / self.laptop_bytes_per_s)
+
+    def price_of_use(self, offer: Offer, hours: Decimal | None = None) -> Decimal:
+        """USD for an hour of work, with its share of the set-up's time and of the transfer."""
+        transfer = offer.transfer_cost + offer.price_per_gb_in * (self.download_bytes + self.laptop_bytes) / 10**9
+        set_up = offer.price_per_hour * round(self.set_up_s(offer)) / 3600
+        return offer.price_per_hour + (transfer + set_up) / (hours or TYPICAL_HOURS)
+
+
+#: Where no session is meant.
+NO_PAYLOAD = Payload()
+
+
 def rank(
     offers: Iterable[Offer],
     sort: str,
@@ -125,15 +156,15 @@ def rank(
     hours: Decimal | None = None,
     price_lists: Iterable[Iterable[Offer]] = (),
     is_risky: Callable[[Offer], bool] = lambda offer: False,
+    payload: Payload = NO_PAYLOAD,
 ) -> list[Offer]:
     """Best first. At the same price an on-demand offer beats a spot one, and a live one a listed one.
 
     `price_lists` are more offers, each list in order already. Only as much of them is read as gets into the result.
     """
-    spread = hours or TYPICAL_HOURS
 
     def order(offer: Offer) -> tuple[Decimal | float, bool, bool, bool]:
-        price = (offer.price_per_hour + offer.transfer_cost / spread) * (SAFETY_IS_WORTH if is_risky(offer) else 1)
+        price = payload.price_of_use(offer, hours) * (SAFETY_IS_WORTH if is_risky(offer) else 1)
         # By value, a GPU of unknown speed comes last.
         score = price if sort == "price" else float(price) / ((offer.gpu.tflops or 1e-9) * offer.gpu_count)
         return score, is_risky(offer), offer.spot, offer.as_of is not None

@@ -34,6 +34,7 @@ def is_credible(offer: Offer) -> bool:
     """Whether all that a provider has put into it can be ranked, shown and billed."""
     amounts = [offer.gpu.memory_gb, offer.cpus, offer.ram_gb, offer.net_mbit, offer.reliability, offer.cuda]
     amounts += [offer.max_disk_gb, float(offer.transfer_cost), float(offer.stopped_per_hour)]
+    amounts.append(float(offer.price_per_gb_in))
     return (
         offer.is_sound
         and bool(offer.gpu.name)

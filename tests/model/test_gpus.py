@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jupyter_gpuext.model.errors import GpuextError
 from jupyter_gpuext.model.filters import Filters, is_in, narrow, why_none
 from jupyter_gpuext.model.gpus import MODELS, TABLE, identify, nearest
-from jupyter_gpuext.model.offers import Offer, hyperscaler_prices, rank, saving
+from jupyter_gpuext.model.offers import Offer, Payload, hyperscaler_prices, rank, saving
 from jupyter_gpuext.model.targets import parse_target
 
 SPELLINGS = [
@@ -165,6 +165,18 @@ def test_the_ranking():
     assert rank(shuffled, "price", 1, hours=Decimal(100)) == best_first[-1:]
     by_value = [offer("2.00", "H100 SXM"), offer("1.80", count=2), offer("0.30", "T4"), offer("0.01", "Gaudi2")]
     assert rank(by_value[::-1], "value", 10) == by_value
+
+
+def test_the_time_and_the_charge_for_loading_a_box_count():
+    slow, fast = offer("1.00", net_mbit=200), offer("1.10", net_mbit=5000)
+    charging = offer("1.02", net_mbit=5000, price_per_gb_in=Decimal("0.01"))
+    offers, model = [slow, charging, fast], Payload(download_bytes=40 * 10**9)
+    assert (model.set_up_s(slow), model.set_up_s(fast)) == (2000, 80)
+    assert rank(offers, "price", 3) == [charging, slow, fast]
+    assert rank(offers, "price", 3, payload=model) == [fast, charging, slow]
+    assert rank(offers, "price", 3, hours=Decimal(100), payload=model) == [slow, charging, fast]
+    behind_the_laptop = Payload(laptop_bytes=40 * 10**9, laptop_bytes_per_s=5e6)
+    assert rank([fast, slow], "price", 2, payload=behind_the_laptop) == [slow, fast]
 
 
 def test_the_saving_is_for_as_many_gpus_on_demand():

@@ -25,6 +25,7 @@ from ..files.first_upload import Upload, agree_on_upload, measure_uploads
 from ..fleet.shortlist import Shortlist
 from ..session.attachment import Attached, Attachment, keeps_its_box
 from ..session.lifecycle import Lifecycle
+from ..session.payload import payload_of
 from ..session.session import Session
 from ..setup.script_consent import confirm_folder_script
 from ..setup.secret_consent import offer_secrets
@@ -88,6 +89,8 @@ async def attach(hub: Hub, request: AttachRequest, hints: Sequence[Path] = ()) -
         await check_bucket(settings.store, request.provider_environ, may_write=not request.dry_run)
     synced = session if is_synced else beside
     uploads = [] if would_make else await measure_uploads(setup, synced.record.setup if synced else None, hub.home)
+    new_bytes = sum(one.size.sizes[""] for one in uploads)
+    shortlist.expect(payload_of(hub.home, setup.target, session if is_synced else None, new_bytes))
     fitting = [] if kept or share != "" else list(filter(None, [fitting_box(hub, setup, session)]))
     if request.dry_run:
         if would_make:

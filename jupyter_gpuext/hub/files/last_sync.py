@@ -65,6 +65,12 @@ def known_paths(state: Path, condition: str = "", *values: object) -> dict[str, 
     return {}
 
 
+def bytes_of(state: Path) -> int:
+    with contextlib.suppress(sqlite3.Error), _opened(state) as database:
+        return int(database.execute("SELECT total(size) FROM entries WHERE kind = ?", [FILE]).fetchone()[0])
+    return 0
+
+
 def copy_to(state: Path, target: Path) -> None:
     """So that `target` serves as the state of this moment. It is left empty if nothing was agreed."""
     with (

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 from ...environment.declared import read_declared
@@ -27,7 +28,7 @@ from ...model.errors import (
     needs_consent,
 )
 from ...model.filters import Filters, narrow
-from ...model.offers import SAFETY_IS_WORTH, Offer, Volume, rank
+from ...model.offers import NO_PAYLOAD, SAFETY_IS_WORTH, Offer, Payload, Volume, rank
 from ...model.targets import parse_target
 from ...model.text import counted, printable, quoted
 from ...model.units import format_duration, format_price
@@ -74,10 +75,12 @@ class Shortlist:
         first_price: Decimal | None = None,
         is_last_resort: Callable[[Offer], bool] = lambda offer: False,
         may_ask: bool = True,
+        payload: Payload = NO_PAYLOAD,
     ) -> None:
         """With `offer_id` it holds that offer alone. `first_price` and `is_last_resort` are for a wake."""
         self._is_last_resort = is_last_resort
         self._may_ask = may_ask
+        self._payload = payload
         settings = Settings(**setup.settings)
         self._target = parse_target(setup.target)
         self._fleet = fleet
@@ -121,6 +124,12 @@ class Shortlist:
         if not self._survey:
             settings = self._access.settings.but(volume=f"{volume.provider}:{volume.id}")
             self._access = replace(self._access, settings=settings)
+
+    def expect(self, payload: Payload) -> None:
+        """Ranks the offers again, once the sizes are known."""
+        self._payload = payload
+        if self._survey and self._wish:
+            self._rank()
 
     async def look(self, report: Reporter) -> Offer:
         """The best offer, without waiting and without asking anything."""
@@ -193,6 +202,10 @@ class Shortlist:
         first = self.offers[0]
         if any(self._survey.is_risky(one) and one.price_per_hour < first.price_per_hour for one in self.offers):
             text += f" Offers that are unguarded or cannot keep work count as {SAFETY_IS_WORTH - 1:.0%} dearer."
+        cost = self._payload.price_of_use
+        if any(one.price_per_hour < first.price_per_hour and cost(one) > cost(first) for one in self.offers):
+            wait = format_duration(round(self._payload.set_up_s(first)))
+            text += f" That counts the charges for transfer, and the time to load a box: about {wait} for this one."
         if volume := self._survey.volume:
             text += f" The volume {volume} keeps it to {volume.zone or volume.region}."
         return text + "".join(f" Its image is {offer.image}." for offer in self.offers[:1] if offer.image)
@@ -208,22 +221,25 @@ class Shortlist:
         if report:
             report.stage(f"Looking for {self._wish.offer or self._wish}")
         self._survey = await self._market.survey(self._wish, self._access, self._filters.providers, to_rent=True)
+        self._rank()
+        if report and self.offers:
+            for warning in self._survey.warnings:
+                report.warn(warning)
+
+    def _rank(self) -> None:
+        assert self._survey and self._wish
         named = [offer for offer in self._survey.rentable if not self._wish.offer or offer.id == self._wish.offer]
         fitting = self._unstruck(narrow(named, self._filters.rules()))
-        sort = self._access.settings.sort
+        ranked = partial(rank, sort=self._access.settings.sort, is_risky=self._survey.is_risky, payload=self._payload)
         self.offers = []
-        is_risky = self._survey.is_risky
         bad_machines = self._market.bad_machines.machines()
         for is_last in (False, True):
             group = [
                 offer for offer in fitting if (self._is_last_resort(offer) or offer.machine in bad_machines) == is_last
             ]
             by_provider = ([offer for offer in group if offer.provider == name] for name in self._survey.with_key)
-            best = [offer for offers in by_provider for offer in rank(offers, sort, MAX_TRIED, is_risky=is_risky)]
-            self.offers += rank(best, sort, len(best), is_risky=is_risky)
-        if report and self.offers:
-            for warning in self._survey.warnings:
-                report.warn(warning)
+            best = [offer for offers in by_provider for offer in ranked(offers, limit=MAX_TRIED)]
+            self.offers += ranked(best, limit=len(best))
 
     def _unstruck(self, offers: list[Offer]) -> list[Offer]:
         return [offer for offer in offers if not any(rule(offer) for rule in self._struck)]

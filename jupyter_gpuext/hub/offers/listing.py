@@ -10,7 +10,7 @@ from pathlib import Path
 from ...model.api import OfferInfo, OfferList, OffersRequest
 from ...model.errors import GpuextError, NotFound, Unreachable, UsageError
 from ...model.filters import Filters, passing, passing_on, why_none
-from ...model.offers import HYPERSCALERS, SAFETY_IS_WORTH, Offer, hyperscaler_prices, rank, saving
+from ...model.offers import HYPERSCALERS, NO_PAYLOAD, SAFETY_IS_WORTH, Offer, hyperscaler_prices, rank, saving
 from ...model.targets import parse_target
 from ...model.text import printable, some
 from ...model.units import parse_number
@@ -100,6 +100,7 @@ def offer_info(
 ) -> OfferInfo:
     gpu = offer.gpu
     tflops = gpu.tflops and round(gpu.tflops * offer.gpu_count, 1)
+    overhead = NO_PAYLOAD.price_of_use(offer) / offer.price_per_hour if offer.price_per_hour else 1
     return OfferInfo(
         id=offer.id,
         provider=offer.provider,
@@ -127,7 +128,7 @@ def offer_info(
         transfer_cost=float(offer.transfer_cost),
         guarded=guarded,
         keeps_work=keeps_work,
-        handicap=float(SAFETY_IS_WORTH) if False in (guarded, keeps_work) else 1,
+        handicap=round(float(overhead * (SAFETY_IS_WORTH if False in (guarded, keeps_work) else 1)), 4),
     )
 
 

@@ -25,6 +25,7 @@ from ..state.records import BoxRecord
 from ..state.session_secrets import require_secrets
 from .away_work import keep_last_sync, take_from_earlier_boxes
 from .losses import Losses
+from .payload import payload_of
 from .session import Session
 from .sharing import Sharing
 
@@ -244,6 +245,7 @@ class Start:
             first_price=session.record.first_price,
             is_last_resort=self._is_last_resort,
             may_ask=not self.is_recovery,  # the user may be hours away
+            payload=payload_of(session.home, setup.target, session),
         )
 
     def _is_last_resort(self, offer: Offer) -> bool:

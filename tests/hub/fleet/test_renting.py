@@ -306,3 +306,14 @@ def test_doctor_live_names_the_step_that_failed(clouds, renter):
     report = renter.cli("doctor", "--live", "runpod", "--yes", status=1).stderr
     assert "failed  GPU, driver and disk: Its GPU driver does not work" in report and "ok      destroy" in report
     assert "rocm" in clouds["runpod"].instances[0].asked["image"] and clouds.leftovers() == []
+
+
+def test_a_sessions_sizes_decide_between_a_free_link_and_a_low_price(clouds, renter):
+    vast = clouds["vast"]
+    vast.stock(Stock(A100, "0.50", transfer_price="0.01"))
+    vast.stock(Stock(A100, "0.565"))
+    assert "at 0.50 USD" in renter.cli("attach", "A100", "--dry-run").stdout.splitlines()[0]
+    with open(renter.folder / "data.bin", "wb") as data:
+        data.truncate(1_900_000_000)
+    plan = renter.cli("attach", "A100", "--dry-run").stdout
+    assert "at 0.565 USD" in plan.splitlines()[0] and "the time to load a box: about 3m" in plan

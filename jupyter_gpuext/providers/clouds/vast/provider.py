@@ -242,6 +242,7 @@ def _offers(ask: _Ask, spot: bool, disk: float) -> Iterator[Offer]:
         cuda=ask.cuda_max_good or None,
         max_disk_gb=ask.disk_space,
         transfer_cost=round(max(transfer, Decimal(0)), 4),
+        price_per_gb_in=max(ask.inet_down_cost or Decimal(0), Decimal(0)),
         terms={"bid": str(bid)} if spot else None,
         arm=ask.cpu_arch in ("arm64", "aarch64"),
         machine=f"vast:{ask.machine_id}" if ask.machine_id else "",
