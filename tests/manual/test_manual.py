@@ -119,7 +119,12 @@ def test_every_command_in_the_manuals_blocks_runs(clouds, stranger):
     for page in (page for page in PAGES if page.name != "quickstart.md"):
         in_blocks = "\n".join(block for _, block in blocks(page))
         for command in (one for one in commands(page) if one in in_blocks and not readers_own.search(one)):
-            if command.startswith("%gpu"):
+            if command.endswith("--with train"):
+                stranger.attached("A100 --spot", notebook="train.ipynb")
+                stranger.kernel("second.ipynb").run(command)
+                for name in ("second", "train"):
+                    stranger.cli("down", name)
+            elif command.startswith("%gpu"):
                 kernel.run(command)
             else:
                 if not stranger.json("status"):

@@ -44,9 +44,10 @@ class NotebookMoves:
         if not old or old == new or record.is_a_run:
             return
         session = self._sessions.open(record.id).session
+        name = record.name
         if re.fullmatch(re.escape(slug(Path(old).stem, "session")) + "(-[0-9]+)?", record.name):
-            record.name = self._sessions.free_name(slug(Path(new).stem, "session"), record)
-        record.note_notebook_moved(new, mark_of_file(new), has_left=Path(old).parent != Path(new).parent)
+            name = self._sessions.free_name(slug(Path(new).stem, "session"), record)
+        record.note_notebook_moved(new, mark_of_file(new), name, has_left=Path(old).parent != Path(new).parent)
         self._save(record)
         session.report.log(f"The notebook is now {new}, and no longer {old}.")
         self._on_new_name()

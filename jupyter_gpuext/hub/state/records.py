@@ -175,7 +175,8 @@ class SessionRecord:
         self.notebook_mark = mark
         self.notebook_has_left = False
 
-    def note_notebook_moved(self, path: str, mark: FolderMark | None, *, has_left: bool) -> None:
+    def note_notebook_moved(self, path: str, mark: FolderMark | None, name: str, *, has_left: bool) -> None:
+        self.name = name
         has_left |= self.notebook_has_left
         self.tie_to(path, path, mark)
         self.notebook_has_left = has_left

@@ -73,6 +73,7 @@ def test_after_a_restart_a_typed_attach_is_recalled_and_a_click_holds(laptop, si
     click(kernel, "%gpu attach local")
     running = kernel.start(f"x = 1\nprint('in', flush=True)\n{gate(signals / 'go')}")
     kernel.wait(lambda: running.stdout)
+    kernel.kill_tree()  # an orderly end begins with an interrupt
     kernel = restart(laptop, kernel)
     assert list(kernel.request("comm_info_request", target_name="gpuext.session")["comms"]) == [laptop.session().id]
     assert "still runs on the box, so this one did not run" in kernel.fail("y = 2").error
