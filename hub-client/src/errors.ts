@@ -21,6 +21,12 @@ export function failureOf(info: Schemas["ErrorInfo"]): Error {
   return info.code === "needs_consent" && !info.hint?.steps.length ? new Declined(info.message) : new HubError(info);
 }
 
+/** For a form, which comes back with the error and so is itself the way to try again. */
+export function withoutMereRetry(error: unknown): unknown {
+  const isMereRetry = error instanceof HubError && error.hint?.steps.every(({ verb, flag }) => !verb && !flag);
+  return isMereRetry ? new HubError({ code: error.code, message: error.message }) : error;
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

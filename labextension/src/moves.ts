@@ -4,11 +4,11 @@ import {
   flagWord,
   followingHints,
   GPUS_ASKED,
-  HubError,
   magicLine,
   placeChoice,
   PLACES,
   priceConsent,
+  withoutMereRetry,
 } from "@jupyter-gpuext/hub-client";
 import type { Outcome, Place, Session } from "@jupyter-gpuext/hub-client";
 import type { NotebookPanel } from "@jupyterlab/notebook";
@@ -176,12 +176,6 @@ async function agreeToPlan(panel: NotebookPanel, plan: Outcome, mayShare: boolea
   const pressed = await choose(title, plan.summary || plan.message, [...others.map((step) => step.label), label]);
   const other = others.find((step) => step.label === pressed);
   if (other) throw new OtherOffer(other.argument!);
-}
-
-/** The form that comes back with the error is itself the way to try again. */
-function withoutMereRetry(error: unknown): unknown {
-  const isMereRetry = error instanceof HubError && error.hint?.steps.every(({ verb, flag }) => !verb && !flag);
-  return isMereRetry ? new Error(error.message) : error;
 }
 
 async function kernelOf(panel: NotebookPanel): Promise<Kernel.IKernelConnection> {

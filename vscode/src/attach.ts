@@ -5,9 +5,9 @@ import {
   flagFields,
   flagWord,
   followingHints,
-  HubError,
   isPlace,
   priceConsent,
+  withoutMereRetry,
 } from "@jupyter-gpuext/hub-client";
 import type { Following, HintHandlers, Outcome, Schemas, Session } from "@jupyter-gpuext/hub-client";
 import { realpathSync } from "node:fs";
@@ -151,7 +151,11 @@ export class Attacher {
       return fillIn(ui.vscode, async (ask) => {
         const place = chosen(await askPlace(target, (title, prompt) => ask({ title, prompt })));
         const attempt = attemptFor(place, this.options(place));
-        return attachWithConsent(ui, sessions.hintHandlers, name, false, (...given) => attempt(...given).catch(toForm));
+        return attachWithConsent(ui, sessions.hintHandlers, name, false, (...given) =>
+          attempt(...given).catch((error: unknown) => {
+            throw withoutMereRetry(error);
+          }),
+        );
       });
     }
     const attempt = attemptFor(choice, resume ? {} : this.options(choice));
@@ -166,10 +170,4 @@ export class Attacher {
     const idle = this.ui.vscode.workspace.getConfiguration("gpuext").get<string>("idle", "");
     return { ...(idle ? { idle } : {}), ...(maxPrice ? { max_price: maxPrice } : {}), ...(gpus ? { gpus } : {}) };
   }
-}
-
-/** Enter in the form is the way to try again, and there the address can be corrected first. */
-function toForm(error: unknown): never {
-  const isOnlyRetry = error instanceof HubError && error.hint?.steps.every(({ verb, flag }) => !verb && !flag);
-  throw isOnlyRetry ? new HubError({ code: error.code, message: error.message }) : error;
 }

@@ -140,7 +140,7 @@ class BoxDebugger:
                 reference = dap.source_reference(path)
                 frame["source"] = {"path": path, "name": os.path.basename(path), "sourceReference": reference}
         wanted = frames[request["arguments"].get("startFrame") or 0 :][: request["arguments"].get("levels") or None]
-        return {**reply, **_numbered(request), "body": {"stackFrames": wanted, "totalFrames": len(frames)}}
+        return {**reply, "request_seq": request.get("seq"), "body": {"stackFrames": wanted, "totalFrames": len(frames)}}
 
     def _wanted(self) -> DebugSetup:
         return msgspec.convert(read_marker(self._layout.debug_setup) or {}, DebugSetup)
@@ -212,10 +212,6 @@ class BoxDebugger:
 
 def _whole(arguments: Json) -> Json:
     return {name: value for name, value in arguments.items() if name not in ("startFrame", "levels")}
-
-
-def _numbered(request: Json) -> Json:
-    return {"request_seq": request.get("seq")}
 
 
 def _text_of_cell(digest: str) -> str:
