@@ -16,7 +16,10 @@ GROUPS = {
     "front_ends": ["front_ends.page_weight", "front_ends.offer_lists", "front_ends.vscode"],
     "clusters": ["clusters.slurm_job", "clusters.pod"],
     "nodes": ["nodes.nodes"],
-    "sync": ["sync.small_files", "sync.large_file", "sync.large_tree", "sync.delta", "sync.busy_link"],
+    "sync": [
+        *("sync.small_files", "sync.large_file", "sync.capped_link"),
+        *("sync.large_tree", "sync.delta", "sync.busy_link"),
+    ],
     "writers": ["writers.database", "writers.checkpoints"],
     "wakes": ["wakes.kept_disk", "wakes.volume", "wakes.store"],
     "million": ["sync.million"],

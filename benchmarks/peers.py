@@ -5,6 +5,7 @@ import getpass
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support.kernel import ROOT
 
@@ -29,6 +30,11 @@ def program(name):
     return str(launcher)
 
 
+def folders():
+    """Those that a box must borrow to run the peers. It has the system's programs anyway."""
+    return {folder for name in _PACKAGES if not (folder := Path(program(name)).parent).is_relative_to("/usr")}
+
+
 def _unpack(name):
     _TOOLS.mkdir(exist_ok=True)
     needs = subprocess.run(["apt-cache", "depends", name], capture_output=True, text=True, check=True).stdout.split()
@@ -48,9 +54,10 @@ def rsync(ssh, source, target):
 
 
 def unison(ssh, source, target):
-    tool, state = program("unison"), target.with_name(f"{target.name}-state")
+    """Each side keeps its state beside its folder."""
+    tool, state = program("unison"), source.with_name(f"{source.name}-state")
     options = ["-batch", "-silent", "-log=false", "-ignorearchives=false", "-sshargs", " ".join(ssh[1:])]
-    command = [tool, source, f"ssh://box/{target}", "-servercmd", f"env UNISON={state} {tool}", *options]
+    command = [tool, source, f"ssh://box/{target}", "-servercmd", f"env UNISON={target}-state {tool}", *options]
     subprocess.run(
         command,
         env={"UNISON": str(state), "HOME": str(state), "PATH": "/usr/bin:/bin"},

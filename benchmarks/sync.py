@@ -1,8 +1,7 @@
-"""The sync beside rsync and unison, over the same sshd and proxy."""
+"""The sync beside rsync and unison, over the same sshd and proxy, to a box that shares nothing with the laptop."""
 
 import contextlib
 import filecmp
-import functools
 import glob
 import os
 import random
@@ -10,17 +9,11 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from jupyter_gpuext.protocol.entries import FILE, Entry
-from jupyter_gpuext.sync.disk.stamps import digest_of, hash_file
 from jupyter_gpuext.sync.scan.index import MAX_PATHS
-from jupyter_gpuext.sync.write.tmpfile import TmpFileWriter
-from jupyter_gpuext.system import box_processes
-from tests.support.proxy import Proxy
-from tests.support.sshd import Sshd
+from tests.support.host import Host
 from tests.support.waiting import until
 
 from . import peers
@@ -29,6 +22,7 @@ from .measure import Result, difference, duration, medians, new_laptop, ratio, t
 
 DELAYS = {0: "no added delay", 0.05: "50 ms round trip"}
 MB, GB = 10**6, 10**9
+GBIT_BYTES = GB / 8
 
 
 class Bench:
@@ -37,11 +31,10 @@ class Bench:
     def __init__(self, stack, round_trip_s=0, *, counted=False, bytes_per_s=None):
         self.laptop = stack.enter_context(new_laptop())
         self.root, self.folder = self.laptop.root, self.laptop.folder
-        sshd = stack.enter_context(contextlib.closing(Sshd(self.root / "host")))
-        self.proxy = None
-        if round_trip_s or counted:
-            self.proxy = stack.enter_context(contextlib.closing(Proxy(sshd.port, round_trip_s, bytes_per_s)))
-        self._config = sshd.config_file(port=self.proxy and self.proxy.port)
+        self.host = stack.enter_context(contextlib.closing(Host(self.root / "host", read_only=peers.folders())))
+        self.proxy = self.host.link
+        self.proxy.round_trip_s, self.proxy.bytes_per_s = round_trip_s, bytes_per_s
+        self._config = self.host.config_file(port=self.proxy.port if round_trip_s or counted else None)
         self.ssh = ["ssh", "-F", str(self._config), "-S", str(self.root / "master"), "-c", "aes128-gcm@openssh.com"]
         master = stack.enter_context(subprocess.Popen([*self.ssh, "-M", "-q", "box", "cat"], stdin=subprocess.PIPE))
         stack.callback(master.kill)
@@ -51,7 +44,7 @@ class Bench:
     def attach(self):
         cell = self.kernel.start(f"%gpu attach ssh://box --ssh-config {self._config} --env {sys.executable} --yes")
         assert self.kernel.finish(cell, 1800).status == "ok", cell.error
-        self.there = self.laptop.box_folder()
+        self.there = self.host.path(self.laptop.box_folder())
         self.cell()
         return self
 
@@ -66,8 +59,16 @@ class Bench:
         self.kernel.run("%gpu sync")
         return elapsed
 
+    def by_peer(self, source, peer=peers.rsync):
+        """The time of a first copy."""
+        self.host.path("/tmp/peer").mkdir()
+        elapsed = timed(lambda: peer(self.ssh, source, "/tmp/peer/copy"))
+        assert_same(source, self.host.path("/tmp/peer/copy"))
+        shutil.rmtree(self.host.path("/tmp/peer"))
+        return elapsed
+
     def peaks(self):
-        (agent,) = (p for p in box_processes(self.laptop.session().box_id) if p.cmdline()[-1:] == ["serve"])
+        (agent,) = (process for process in self.host.processes() if process.cmdline()[-1:] == ["serve"])
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in (self.laptop.hub, agent))
         return [int(status.partition("VmHWM:")[2].split()[0]) * 1024 for status in statuses]
 
@@ -102,63 +103,42 @@ def assert_same(ours, theirs):
     assert all(filecmp.cmp(ours / name, theirs / name, shallow=False) for name in names[0][::100])
 
 
-def _hash_then_create(_ssh, source, target):
-    """The floor: the laptop's and the box's steps for each file, with no link, index or record between them."""
-    paths = sorted(glob.glob("*/*", root_dir=source))
-    for path in paths:
-        hash_file(f"{source}/{path}", os.lstat(f"{source}/{path}").st_size)
-    for folder in os.listdir(source):
-        os.makedirs(target / folder)
-    data = os.urandom(4096)
-    entry = Entry(FILE, "", len(data), mtime_ns=10**18)
-    with contextlib.closing(TmpFileWriter()) as files:
-        for path in paths:
-            digest_of(data)
-            files.create(f"{target}/{path}", data, entry)
+def _first_copy(b, source, rounds):
+    """The median times of ours and of rsync."""
+
+    def afresh(copy):
+        for path in source.rglob("*.bin"):
+            path.touch()  # or its digest would be remembered
+        os.sync()
+        return copy()
+
+    return medians(rounds, lambda: afresh(lambda: b.deliver(source)), lambda: afresh(lambda: b.by_peer(source)))
 
 
-def _first_copy(what, make, rounds, limit, floor=None):
-    for round_trip_s, link in DELAYS.items():
+def _first_copies(what, make, rounds, limits):
+    for (round_trip_s, link), limit in zip(DELAYS.items(), limits, strict=True):
         with bench(round_trip_s) as b:
-            b.attach()
-            source = make(b.root / "data")
-
-            def afresh(copy, b=b, source=source):
-                for path in source.rglob("*.bin"):
-                    path.touch()  # or its digest would be remembered
-                os.sync()
-                return copy()
-
-            def by_peer(peer, b=b, source=source):
-                target = Path(tempfile.mkdtemp(dir=b.root), "copy")
-                elapsed = afresh(lambda: timed(lambda: peer(b.ssh, source, target)))
-                if peer is not floor:
-                    assert_same(source, target)
-                shutil.rmtree(target.parent)
-                return elapsed
-
-            others = [peers.rsync, *([floor] if floor and not round_trip_s else [])]
-            ours, rsync, *least = medians(
-                rounds,
-                lambda b=b, source=source: afresh(lambda: b.deliver(source)),
-                *(functools.partial(by_peer, peer) for peer in others),
-            )
-            unison = by_peer(peers.unison)  # far behind, and no target rests on it
-        result = ratio(f"First copy of {what}, {link}", ours, rsync, limit)
+            source = make(b.attach().root / "data")
+            result = ratio(f"First copy of {what}, {link}", *_first_copy(b, source, rounds), limit)
+            unison = b.by_peer(source, peers.unison)  # far behind, and no target rests on it
         yield result._replace(peer=f"rsync {result.peer}, unison {duration(unison)}")
-        for seconds in least:
-            bare = ratio("Only hashing them, and then creating them, with no link (peer: rsync)", seconds, rsync, 1)
-            yield bare._replace(target="none", share=None)
 
 
 def small_files():
-    yield from _first_copy(
-        "20,000 files of 4 KiB", lambda folder: make_files(folder, 20_000), 5, 1.0, _hash_then_create
-    )
+    yield from _first_copies("20,000 files of 4 KiB", lambda folder: make_files(folder, 20_000), 5, (1.0, 1.0))
 
 
 def large_file():
-    yield from _first_copy("one 1 GB file", make_large, 3, 1.5)
+    yield from _first_copies("one 1 GB file", make_large, 3, (1.0, 0.2))
+
+
+def capped_link():
+    with bench(0.05, bytes_per_s=GBIT_BYTES) as b:
+        times = _first_copy(b, make_large(b.attach().root / "data"), 3)
+    ours, rsync = (GB / GBIT_BYTES / seconds for seconds in times)
+    what = "First copy of one 1 GB file, 50 ms round trip at 1 Gbit/s"
+    peer = f"rsync {duration(times[1])}, {rsync:.0%} of the link"
+    yield Result(what, duration(times[0]), peer, f"{ours:.0%} of the link", "at least 90%", 0.9 / ours)
 
 
 def _time_one_save(b, path):
@@ -177,8 +157,8 @@ def large_tree():
         (b.folder / "model.py").touch()
         passes = []
         for peer in (peers.rsync, peers.unison):
-            subprocess.run(["cp", "-a", b.folder, b.root / peer.__name__], check=True)
-            passes.append(lambda peer=peer: timed(lambda: peer(b.ssh, b.folder, b.root / peer.__name__)))
+            subprocess.run(["cp", "-a", b.folder, b.host.path(f"/tmp/{peer.__name__}")], check=True)
+            passes.append(lambda peer=peer: timed(lambda: peer(b.ssh, b.folder, f"/tmp/{peer.__name__}")))
         b.attach()
         empty.attach()
         medians(1, *passes)
@@ -206,34 +186,52 @@ def _memory(what, peaks, bare):
     return Result(what, *shown, f"{max(peaks) / MB:.0f} MB", "under 250 MB", max(peaks) / MB / 250)
 
 
-def delta():
-    def overwrite(path):
-        with open(path, "r+b") as file:
-            file.seek(300_000_123)
-            file.write(os.urandom(MB))
+def _overwrite(path):
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size * 3 // 10 + 123)
+        file.write(os.urandom(MB))
 
-    def insert(path):
-        with open(path, "rb") as old, open(new := b.root / "new", "wb") as file:
-            file.write(old.read(400_000_123) + os.urandom(MB))
-            shutil.copyfileobj(old, file)
-        new.replace(path)
+
+def _insert(path):
+    with open(path, "rb") as old, open(new := path.parents[2] / "new", "wb") as file:
+        file.write(old.read(path.stat().st_size * 4 // 10 + 123) + os.urandom(MB))
+        shutil.copyfileobj(old, file)
+    os.sync()
+    new.replace(path)
+
+
+def _send_edit(b, data, edit):
+    """The bytes and the seconds of ours, and then of rsync. Neither includes the edit itself."""
 
     def cost(action):
         before, elapsed = b.proxy.bytes_passed, timed(action)
         return b.proxy.bytes_passed - before, elapsed
 
+    os.sync()
+    edit(data / "weights.bin")
+    ours = cost(b.cell)
+    assert_same(data, b.there / "data")
+    os.sync()
+    rsync = cost(lambda: peers.rsync(b.ssh, data, "/tmp/rsync"))
+    assert_same(data, b.host.path("/tmp/rsync"))
+    return *ours, *rsync
+
+
+def delta():
     with bench(counted=True) as b:
         bare, data = b.attach().peaks(), make_large(b.root / "data").rename(b.folder / "data")
         b.cell()
-        peers.rsync(b.ssh, data, b.root / "rsync")
-        for what, edit in (("changed", overwrite), ("inserted", insert)):
-            ours = cost(lambda edit=edit: (edit(data / "weights.bin"), b.cell()))
-            assert_same(data, b.there / "data")
-            rsync = cost(lambda: peers.rsync(b.ssh, data, b.root / "rsync"))
-            shown = [f"{size / MB:.1f} MB in {duration(elapsed)}" for size, elapsed in (ours, rsync)]
-            outcome = f"{ours[0] / MB:.1f} MB"
+        peers.rsync(b.ssh, data, "/tmp/rsync")
+        for what, edit in (("changed", _overwrite), ("inserted", _insert)):
+            samples = [_send_edit(b, data, edit) for _ in range(3)]
+            size, ours, peer_size, peer = map(statistics.median, zip(*samples, strict=True))
             yield Result(
-                f"1 MB {what} in a 1 GB file", shown[0], f"rsync {shown[1]}", outcome, "under 10 MB", ours[0] / MB / 10
+                f"1 MB {what} in a 1 GB file",
+                f"{size / MB:.1f} MB in {duration(ours)}",
+                f"rsync {peer_size / MB:.1f} MB in {duration(peer)}",
+                f"{ours / peer:.2f}x",
+                "at most 1.0x, and under 10 MB",
+                max(ours / peer, size / MB / 10),
             )
         yield _memory("a 1 GB file", b.peaks(), bare)
         make_large(b.root / "more", 4 * GB).rename(b.folder / "more")

@@ -47,7 +47,7 @@ def _worst_age(code, written_at, warm_up_s):
         b.kernel.interrupt()
         b.kernel.finish(cell)
         b.kernel.run("%gpu sync")
-        return max(ages), timed(lambda: peers.rsync(b.ssh, b.folder / "work", b.root / "rsync"))
+        return max(ages), timed(lambda: peers.rsync(b.ssh, b.folder / "work", "/tmp/rsync"))
 
 
 def _last_row(folder):
