@@ -163,18 +163,17 @@ class Begin(HubCall[Begun], tag="sync.begin"):
 
 
 class Recipe(Message):
-    """The sizes and digests of a file's chunks."""
+    """The anchors and hashes of a file's chunks."""
 
     body: Body = b""
 
 
 class GetRecipe(HubCall[Recipe], tag="sync.recipe"):
-    """Has the source cut a file into chunks, at fixed offsets or `by_content`."""
+    """Has the source cut a file into chunks."""
 
     path: str
     digest: str
     size: int
-    by_content: bool
 
 
 class MissingRanges(Message):
@@ -188,7 +187,6 @@ class Reuse(HubCall[MissingRanges], tag="sync.reuse"):
 
     path: str
     size: int
-    by_content: bool
     basis: str | None
     body: Body = b""
 

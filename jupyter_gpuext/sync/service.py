@@ -182,13 +182,13 @@ class TreeService:
 
     def _recipe(self, call: files.GetRecipe) -> files.Recipe:
         file = self.tree.content_of(call.path, call.digest)
-        return files.Recipe(chunks.write_recipe(file, call.size, call.by_content))
+        return files.Recipe(chunks.write_recipe(file, call.size))
 
     def _reuse(self, call: files.Reuse) -> files.MissingRanges:
         basis = None
         with contextlib.suppress(OSError):
             basis = call.basis and self.tree.locate(call.basis)
-        return files.MissingRanges(self.tree.staging.reuse(call.path, call.size, call.body, basis, call.by_content))
+        return files.MissingRanges(self.tree.staging.reuse(call.path, call.size, call.body, basis))
 
     def _write(self, call: files.Write) -> None:
         self.tree.staging.write(call.path, zip(call.offsets, call.contents.parts(), strict=True))

@@ -168,7 +168,7 @@ PARSERS = {
     ".gpuignore": Parser(file(".gpuignore", ignore_file), ["*.log\n!keep\\ .log \n/data/**/[a-c]?/\n# note\n"]),
     "path from a box": Parser(text(path_from_a_box), ["data/raw/a.csv", "a/../b", ".git/config"]),
     "file entry": Parser(entry, ['["file", "abc", 3, false]']),
-    "list of chunks": Parser(lambda data, _: list(chunks.read_recipe(data)), [chunks.write_recipe(__file__, 9, False)]),
+    "list of chunks": Parser(lambda data, _: chunks.read_recipe(data, 1 << 20), [chunks.write_recipe(__file__, 9)]),
     "requirements.txt": Parser(
         file("requirements.txt", declarations),
         ["a[x]>=1; os_name=='posix' # note\n-e .\nb==1+cpu \\\n --hash=sha256:0\n-i https://example.org/simple\n"],

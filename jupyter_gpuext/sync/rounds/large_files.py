@@ -42,16 +42,13 @@ async def _find_missing(change: Change, source: Side, target: Side) -> list[Rang
     path, old, new, _ = change
     assert new
     basis = target.holders.get(new.content)
-    by_content = False
     if not basis and old and old.kind == FILE and old.size > SMALL_BYTES // 2:
         basis = path
-        by_content = old.size != new.size  # an insertion or a removal changes the size
-        by_content &= not new.is_database  # whose pages never shift
     resumes = (await target.step(files.Begin(change))).resumes
     if not basis and not resumes:
         return [(0, new.size)]
-    recipe = await source.step(files.GetRecipe(path, new.content, new.size, by_content))
-    missing = (await target.step(files.Reuse(path, new.size, by_content, basis, recipe.body))).missing
+    recipe = await source.step(files.GetRecipe(path, new.content, new.size))
+    missing = (await target.step(files.Reuse(path, new.size, basis, recipe.body))).missing
     end = 0
     for offset, length in missing:
         if not end <= offset < offset + length <= new.size:

@@ -118,26 +118,24 @@ class Staging:
             return size <= max(disk.free - RESERVE_BYTES, 0) or not disk.total  # some report nothing
         return True
 
-    def reuse(self, path: str, size: int, recipe: Buffer, basis: str | None, by_content: bool) -> list[Range]:
+    def reuse(self, path: str, size: int, recipe: Buffer, basis: str | None) -> list[Range]:
         """Keep what an earlier attempt left, and copy what `basis` has. Returns the ranges that must still come."""
-        wanted: dict[bytes, list[Range]] = {}
+        listed = chunks.read_recipe(recipe, size)
+        if sum(chunk.size for chunk in listed) != size:
+            raise Skip(CHANGED)
         with self._open(path) as file:
             there = os.fstat(file.fileno()).st_size
-            end = 0
-            for offset, length, name in chunks.read_recipe(recipe):
-                end = offset + length
-                if end > size:
-                    break
-                if end > there or chunks.name_of(file.read(length)) != name:
-                    wanted.setdefault(name, []).append((offset, length))
-            if end != size:
-                raise Skip(CHANGED)
-            for chunk in _chunks_of(basis, size, by_content) if basis and wanted else ():
-                for offset, _ in wanted.pop(chunks.name_of(chunk), ()):
-                    file.seek(offset)
-                    file.write(chunk)
+            wanted = dict.fromkeys(
+                one
+                for one in listed
+                if one.offset + one.size > there or chunks.name_of(file.read(one.size)) != one.name
+            )
+            for chunk, data in _found_in(basis, list(wanted), size) if basis and wanted else ():
+                file.seek(chunk.offset)
+                file.write(data)
+                del wanted[chunk]
         missing: list[Range] = []
-        for offset, length in sorted(itertools.chain.from_iterable(wanted.values())):
+        for offset, length, *_ in wanted:
             if missing and sum(missing[-1]) == offset:
                 missing[-1] = (missing[-1][0], missing[-1][1] + length)
             else:
@@ -229,7 +227,7 @@ def write_all(fd: int, data: Buffer) -> None:
         written += os.write(fd, data[written:])
 
 
-def _chunks_of(basis: str, like_size: int, by_content: bool) -> Iterator[bytes]:
+def _found_in(basis: str, wanted: list[chunks.Chunk], size: int) -> Iterator[tuple[chunks.Chunk, bytes]]:
     """A basis that cannot be read just saves nothing."""
     with contextlib.suppress(OSError):
-        yield from chunks.cut(basis, os.path.getsize(basis), like_size, by_content)
+        yield from chunks.found_in(basis, wanted, size)
