@@ -178,7 +178,8 @@ class TreeService:
     def _begin(self, call: files.Begin) -> files.Begun:
         if self.tree.held_open([call.change]):
             raise Skip(HELD_OPEN)
-        return files.Begun(self.tree.staging.begin(call.change.path, call.change.content_size or 0))
+        change = call.change
+        return files.Begun(self.tree.staging.begin(change.path, change.content_size or 0, change.old))
 
     def _recipe(self, call: files.GetRecipe) -> files.Recipe:
         file = self.tree.content_of(call.path, call.digest)

@@ -21,6 +21,7 @@ from ..disk import chunks
 from ..disk.placing import remove_scratch
 from ..disk.stamps import content_digest, digest_of, hash_prefixes
 from ..reasons import CHANGED, DISK_FULL, Skip
+from .running_digest import RunningDigest
 
 #: Left free on the disk, for the ledger and for the user's next save.
 RESERVE_BYTES = 100_000_000
@@ -48,6 +49,7 @@ class Staging:
         self._locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._locks_lock = threading.Lock()
         self._sealed: dict[str, Staged] = {}
+        self._running: dict[str, RunningDigest] = {}
 
     def whole(self, data: Buffer, new: Entry, old: Entry | None) -> Staged:
         file = self._scratch_name()
@@ -70,6 +72,7 @@ class Staging:
             raise Skip(DISK_FULL)
         staged = self.whole(data, new, old)
         with self._lock_of(path):
+            self._running.pop(path, None)
             partial = self._partial(path)
             os.replace(staged.file, partial)
             self._sealed[path] = staged._replace(file=partial)
@@ -97,11 +100,15 @@ class Staging:
     def _scratch_name(self) -> str:
         return f"{self._folder}/{self._run}-{next(self._numbers)}"
 
-    def begin(self, path: str, size: int) -> bool:
+    def begin(self, path: str, size: int, old: Entry | None) -> bool:
         """Returns whether an earlier attempt has left a part of the file."""
         there = self._size_so_far(path)
         if not self.has_room_for(size - there):
             raise Skip(f"{DISK_FULL} for its {format_bytes(size)}")
+        with self._lock_of(path):
+            self._running.pop(path, None)
+            if not _continued_bytes(old, size):
+                self._running[path] = RunningDigest(size)
         return there > 0
 
     def has_room_for_rest(self, sizes: Mapping[str, int]) -> bool:
@@ -124,6 +131,7 @@ class Staging:
         if sum(chunk.size for chunk in listed) != size:
             raise Skip(CHANGED)
         with self._open(path) as file:
+            self._running.pop(path, None)
             there = os.fstat(file.fileno()).st_size
             wanted = dict.fromkeys(
                 one
@@ -144,17 +152,25 @@ class Staging:
 
     def write(self, path: str, pieces: Iterable[tuple[int, Buffer]]) -> None:
         with self._open(path) as file:
+            running = self._running.get(path)
             for offset, data in pieces:
-                file.seek(offset)
-                file.write(data)
+                if running:
+                    running.write(file, offset, data)
+                else:
+                    file.seek(offset)
+                    file.write(data)
 
     def seal(self, path: str, new: Entry, old: Entry | None, given_up: Callable[[], bool]) -> None:
         """Check the whole against its digest."""
-        start = old.size if old and old.kind == FILE and old.size < new.size else 0
+        start = _continued_bytes(old, new.size)
         with self._open(path) as file:
+            running = self._running.pop(path, None)
+            digest = running.result(file, new.size) if running else None
+            continues = None
             file.truncate(new.size)
             partial = self._partial(path)
-            continues, digest = hash_prefixes(partial, [start, new.size], given_up)
+            if start or not digest:
+                continues, digest = hash_prefixes(partial, [start, new.size], given_up)
             if digest != new.content:
                 raise Skip(CHANGED)
             self._sealed[path] = Staged(partial, digest, continues)
@@ -184,10 +200,12 @@ class Staging:
     def remove_partial_files(self, paths: Iterable[str]) -> None:
         for path in paths:
             self._sealed.pop(path, None)
+            self._running.pop(path, None)
             remove_scratch(self._partial(path))
 
     def discard(self) -> None:
         self._sealed.clear()
+        self._running.clear()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -225,6 +243,11 @@ def write_all(fd: int, data: Buffer) -> None:
     written = 0
     while written < len(data):
         written += os.write(fd, data[written:])
+
+
+def _continued_bytes(old: Entry | None, size: int) -> int:
+    """How much of a new version may be the old one, which has merely grown."""
+    return old.size if old and old.kind == FILE and old.size < size else 0
 
 
 def _found_in(basis: str, wanted: list[chunks.Chunk], size: int) -> Iterator[tuple[chunks.Chunk, bytes]]:
