@@ -315,7 +315,8 @@ class Agent:
         self._host.report_ports()
         self._cells.debugger.repeat_stop()
         journal_id = self._output.journal.id
-        return calls.About(journal_id, str(self._layout.folder), folder_id.read_text(), gpu, summary)
+        bulk_socket = str(self._layout.state / BULK_SOCKET)
+        return calls.About(journal_id, str(self._layout.folder), folder_id.read_text(), gpu, summary, bulk_socket)
 
     def _configure(self, note: notes.Configure) -> None:
         self._scheduler.automatic = note.checkpoint == "auto"

@@ -233,9 +233,11 @@ class AgentLink:
                     "The box's agent is of a later release. Upgrade jupyter-gpuext.", code="other_release"
                 )
             self._peer = Peer(command, self._routes)
-            self._channels = BulkChannels(transport, self._root)
+            channels = self._channels = BulkChannels(transport, self._root)
             self._serving = self._tasks.spawn(self._peer.serve(after_greeting))
-            return await self._peer.call(Hello())
+            about = await self._peer.call(Hello())
+            channels.socket = about.bulk_socket
+            return about
 
         try:
             return await within(greet(), GREETING_TIMEOUT_S)

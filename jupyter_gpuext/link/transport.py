@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..model.errors import Unreachable
 from ..protocol.frames import Buffer
@@ -44,6 +44,14 @@ class Transport(Protocol):
         """Run one line in the login shell."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class ReachesSockets(Protocol):
+    """A transport whose server can join a channel to a Unix socket, with no command in between."""
+
+    async def dial(self, path: str) -> Stream:
+        """Raises `Unreachable` if the server will not or cannot."""
 
 
 class Readable(Protocol):

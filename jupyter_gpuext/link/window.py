@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 SMALLEST_BYTES = 128 << 10
 LARGEST_BYTES = 8 << 20
+#: With a round trip longer than this, more must be under way for the same speed: up to so many times as much.
+NEAR_S = 0.015
+FAR_TIMES = 3
 BATCH_ITEMS = 500
 #: The wait that bulk data may add to the link's own round trip.
 QUEUE_S = 0.1
@@ -119,4 +122,5 @@ class Window:
         if lag_s > QUEUE_S:  # over one round trip, by the share of it that was too much
             self.limit = max(self.limit - int(size * (lag_s - QUEUE_S) / took_s), SMALLEST_BYTES)
         elif self._queue:
-            self.limit = min(self.limit + (2 * size if lag_s < QUEUE_S / 4 else size // 4), LARGEST_BYTES)
+            largest = int(LARGEST_BYTES * min(max(self._fastest_s / NEAR_S, 1), FAR_TIMES))
+            self.limit = min(self.limit + (2 * size if lag_s < QUEUE_S / 4 else size // 4), largest)

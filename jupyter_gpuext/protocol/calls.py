@@ -22,6 +22,8 @@ class About(Message):
     folder_id: str
     gpu: str | None
     summary: str
+    #: The whole path at which it takes further channels.
+    bulk_socket: str = ""
 
 
 class Hello(HubCall[About], tag="hello"):

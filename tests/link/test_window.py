@@ -32,7 +32,9 @@ async def simulate(clock, bytes_per_s, round_trip_s, total):
     return total / bytes_per_s / (clock.now - started), max(queues)
 
 
-@pytest.mark.parametrize(("bytes_per_s", "round_trip_s"), [(1e6, 0.03), (12e6, 0.05), (100e6, 0.05), (5e6, 0.3)])
+@pytest.mark.parametrize(
+    ("bytes_per_s", "round_trip_s"), [(1e6, 0.03), (12e6, 0.05), (100e6, 0.05), (5e6, 0.3), (125e6, 0.1)]
+)
 def test_it_fills_the_link_and_keeps_the_queue_short(monkeypatch, bytes_per_s, round_trip_s):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: clock.now))

@@ -21,20 +21,30 @@ WINDOW_BYTES = 16 << 20
 PACKET_BYTES = 128 << 10
 
 
-class _Command:
-    def __init__(self, process: asyncssh.SSHClientProcess[bytes]) -> None:
-        self._process = process
-        self._errors = asyncio.ensure_future(read_tail(process.stderr))
+class _Channel:
+    def __init__(self, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]) -> None:
+        self._reader = reader
+        self._writer = writer
 
     async def read(self) -> bytes:
         try:
-            return await self._process.stdout.read(READ_BYTES)
+            return await self._reader.read(READ_BYTES)
         except (OSError, asyncssh.Error):
             return b""
 
     def write(self, data: Buffer) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
-            self._process.stdin.write(bytes(data))
+            self._writer.write(bytes(data))
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Command(_Channel):
+    def __init__(self, process: asyncssh.SSHClientProcess[bytes]) -> None:
+        super().__init__(process.stdout, process.stdin)
+        self._process = process
+        self._errors = asyncio.ensure_future(read_tail(process.stderr))
 
     async def drain(self) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
@@ -75,6 +85,15 @@ class AsyncsshTransport:
         except (OSError, asyncssh.Error):
             raise LinkLost from None
         return _Command(process)
+
+    async def dial(self, path: str) -> _Channel:
+        try:
+            reader, writer = await self._hops[-1].open_unix_connection(
+                path, encoding=None, window=WINDOW_BYTES, max_pktsize=PACKET_BYTES
+            )
+        except (OSError, UnicodeError, asyncssh.Error):
+            raise LinkLost from None
+        return _Channel(reader, writer)
 
     def close(self) -> None:
         for connection in reversed(self._hops):

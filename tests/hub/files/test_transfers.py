@@ -7,6 +7,8 @@ import random
 import psutil
 import pytest
 
+from jupyter_gpuext.link.bulk_channels import CHANNELS
+from jupyter_gpuext.protocol import BULK_SOCKET
 from tests.support.host import Host
 from tests.support.pair import write
 from tests.support.waiting import until
@@ -57,7 +59,8 @@ def test_bulk_data_takes_channels_of_its_own_where_the_host_allows(namespaces, l
         processes = psutil.process_iter(["cmdline"])
         return {p for p in processes if "lane.sock" in (p.info["cmdline"] or ())} & set(host.processes())
 
-    with contextlib.closing(Host(tmp_path / "host", settings=[f"MaxSessions {sessions}"])) as host:
+    settings = [f"MaxSessions {sessions}", "AllowStreamLocalForwarding no"]
+    with contextlib.closing(Host(tmp_path / "host", settings=settings)) as host:
         kernel = laptop.attached(f"{host.target} --ssh-client {client}")
         logins = host.logins()
         write(laptop.folder / "data.bin", data := random.Random(0).randbytes(60_000_000))
@@ -67,6 +70,27 @@ def test_bulk_data_takes_channels_of_its_own_where_the_host_allows(namespaces, l
         assert host.logins() == logins
         kernel.run("%gpu down")
         until(lambda: not lanes())
+
+
+@pytest.mark.slow
+def test_bulk_data_needs_no_further_command_where_the_host_forwards_sockets(namespaces, laptop):
+    def channels():
+        """Each is listed under the path of the agent's socket, as is the socket itself."""
+        (agent,) = (process for process in host.processes() if process.cmdline()[-1:] == ["serve"])
+        return sum(one.laddr == BULK_SOCKET for one in agent.net_connections("unix")) - 1
+
+    with contextlib.closing(Host(laptop.root / "host", settings=["MaxSessions 2"])) as host:
+        kernel = laptop.attached(f"{host.target} --ssh-client asyncssh")
+        for seed in range(2):
+            write(laptop.folder / "data.bin", data := random.Random(seed).randbytes(20_000_000))
+            kernel.run("pass")
+            assert (host.path(laptop.box_folder()) / "data.bin").read_bytes() == data
+            until(lambda: channels() == CHANNELS)
+            assert not any("lane.sock" in process.cmdline() for process in host.processes())
+            host.link.drop_connections()
+        kernel.run("import shutil; shutil.copy('data.bin', 'copy.bin'); open('copy.bin', 'ab').write(b'x')")
+        kernel.run("%gpu sync")
+        assert (laptop.folder / "copy.bin").read_bytes() == data + b"x"
 
 
 def test_a_mass_deletion_on_the_box_asks_first(laptop, host):
