@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import glob
 import os
 import random
@@ -103,23 +104,19 @@ def assert_same(ours, theirs):
     assert all(filecmp.cmp(ours / name, theirs / name, shallow=False) for name in names[0][::100])
 
 
-def _first_copy(b, source, rounds):
-    """The median times of ours and of rsync."""
-
-    def afresh(copy):
-        for path in source.rglob("*.bin"):
-            path.touch()  # or its digest would be remembered
-        os.sync()
-        return copy()
-
-    return medians(rounds, lambda: afresh(lambda: b.deliver(source)), lambda: afresh(lambda: b.by_peer(source)))
+def _afresh(source, copy):
+    for path in source.rglob("*.bin"):
+        path.touch()  # or its digest would be remembered
+    os.sync()
+    return copy(source)
 
 
 def _first_copies(what, make, rounds, limits):
     for (round_trip_s, link), limit in zip(DELAYS.items(), limits, strict=True):
         with bench(round_trip_s) as b:
             source = make(b.attach().root / "data")
-            result = ratio(f"First copy of {what}, {link}", *_first_copy(b, source, rounds), limit)
+            times = medians(rounds, *(functools.partial(_afresh, source, copy) for copy in (b.deliver, b.by_peer)))
+            result = ratio(f"First copy of {what}, {link}", *times, limit)
             unison = b.by_peer(source, peers.unison)  # far behind, and no target rests on it
         yield result._replace(peer=f"rsync {result.peer}, unison {duration(unison)}")
 
@@ -134,7 +131,8 @@ def large_file():
 
 def capped_link():
     with bench(0.05, bytes_per_s=GBIT_BYTES) as b:
-        times = _first_copy(b, make_large(b.attach().root / "data"), 3)
+        source = make_large(b.attach().root / "data")
+        times = [*medians(3, lambda: _afresh(source, b.deliver)), _afresh(source, b.by_peer)]
     ours, rsync = (GB / GBIT_BYTES / seconds for seconds in times)
     what = "First copy of one 1 GB file, 50 ms round trip at 1 Gbit/s"
     peer = f"rsync {duration(times[1])}, {rsync:.0%} of the link"

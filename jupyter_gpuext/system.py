@@ -38,6 +38,8 @@ SAFE_READ = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O
 RAW_WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 _PAUSES_S = (0.01, 0.05, 0.2, 0.5, 1)
+#: The free memory that is kept, the size from which a block is mapped by itself, and the number of heaps.
+_MALLOC_OPTIONS = {-1: 16 << 20, -3: 4 << 20, -8: 1}
 _AT_CWD = -100
 _NO_REPLACE = 1
 _READ_DATA = 1
@@ -193,6 +195,13 @@ def prefer_large_pages(memory: memoryview) -> None:
 
 def c_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def reuse_freed_buffers() -> None:
+    """glibc would return a large buffer's pages at once, and the next one would pay a fault for each."""
+    if set_option := c_function("mallopt"):
+        for option, value in _MALLOC_OPTIONS.items():
+            set_option(option, value)
 
 
 def give_back_free_memory() -> None:

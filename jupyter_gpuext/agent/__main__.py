@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from ..system import box_processes, end_processes
+from ..system import box_processes, end_processes, reuse_freed_buffers
 from .layout import Layout
 
 if sys.argv[1] == "connect":
@@ -25,6 +25,7 @@ elif sys.argv[1] == "job":
 elif sys.argv[1] == "serve":
     from .service import serve
 
+    reuse_freed_buffers()
     serve(Layout())
 elif sys.argv[1] == "hold":
     from .shutdown.allocation import TOLD_TO_END, hold

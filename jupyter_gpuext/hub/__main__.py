@@ -14,7 +14,7 @@ import filelock
 
 from ..home import Home
 from ..model.errors import GpuextError
-from ..system import skip_slow_imports
+from ..system import reuse_freed_buffers, skip_slow_imports
 
 
 def main() -> None:
@@ -29,6 +29,7 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     warnings.filterwarnings("ignore", module="asyncssh")
     skip_slow_imports()
+    reuse_freed_buffers()
     gc.disable()  # imports make no garbage, and looking for some takes a fifth of their time
     from .api.server import run_hub
 

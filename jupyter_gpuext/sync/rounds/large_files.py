@@ -12,8 +12,8 @@ from ..reasons import CHANGED, Skip
 from ..write.staging import Range
 from .side import Side
 
-#: With larger buffers the allocator asks the system for fresh pages each time, which doubles the cost.
-PIECE_BYTES = 384 << 10
+#: Each piece costs two changes of thread and a message, and takes several times its size in memory on the way.
+PIECE_BYTES = 1 << 20
 
 
 async def stage_large(
