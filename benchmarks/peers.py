@@ -48,8 +48,9 @@ def _unpack(name):
 
 def rsync(ssh, source, target):
     tool = program("rsync")
+    options = ["-a", "--modify-window=-1"]  # or it would miss a second edit within one second
     subprocess.run(
-        [tool, "-a", "-e", " ".join(ssh), f"--rsync-path={tool}", f"{source}/", f"box:{target}/"], check=True
+        [tool, *options, "-e", " ".join(ssh), f"--rsync-path={tool}", f"{source}/", f"box:{target}/"], check=True
     )
 
 
