@@ -35,7 +35,10 @@ def main() -> None:
         sys.exit(sys.executable + " is Python " + sys.version.split()[0] + ", and 3.10 or later is needed")
     with zipfile.ZipFile(sys.argv[0]) as archive:
         plan = json.loads(archive.read("plan.json"))
-        if _has_other_release(archive):
+        if _has_same_code(archive):
+            _renew_plan(archive)
+            _make_environment(plan)
+        elif os.path.exists("state/agent.lock"):  # an agent has run here, from other code than this
             _upgrade(archive, plan)
         else:
             _extract(archive)
@@ -43,15 +46,20 @@ def main() -> None:
     print(_missing(plan))
 
 
-def _has_other_release(archive: zipfile.ZipFile) -> bool:
-    """Whether an agent has run here, from other code than this."""
-    if not os.path.exists("state/agent.lock"):
-        return False
+def _has_same_code(archive: zipfile.ZipFile) -> bool:
     sources = [name for name in archive.namelist() if name.startswith("jupyter_gpuext/")]
     try:
-        return any(Path("code", name).read_bytes() != archive.read(name) for name in sources)
+        return all(Path("code", name).read_bytes() == archive.read(name) for name in sources)
     except FileNotFoundError:
-        return True
+        return False
+
+
+def _renew_plan(archive: zipfile.ZipFile) -> None:
+    """The code stays, and with it the bytecode, which each process would otherwise compile again."""
+    for name in archive.namelist():
+        if "/" not in name:
+            os.replace(archive.extract(name, "unpacking"), os.path.join("code", name))
+    shutil.rmtree("unpacking", ignore_errors=True)
 
 
 def _upgrade(archive: zipfile.ZipFile, plan: "dict[str, Any]") -> None:
@@ -91,6 +99,10 @@ def _install(plan: "dict[str, Any]") -> None:
         os.rename("code", "unpacking/old")
     os.rename("unpacking/new", "code")
     shutil.rmtree("unpacking", ignore_errors=True)
+    _make_environment(plan)
+
+
+def _make_environment(plan: "dict[str, Any]") -> None:
     python = os.path.abspath("env/bin/python")
     lines = [os.path.abspath("code"), "import jupyter_gpuext.environment.on_import as hook; hook.at_start()"]
     if plan["layered"]:
