@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import warnings
@@ -50,7 +51,24 @@ def load(manifest: Manifest, store: Store, namespace: dict[str, Any], folder: Pa
     """
     context = LoadContext(namespace, folder, ChunkReader(store, manifest.remade, manifest.sources), manifest.python)
     loaded = Loaded({}, {}, context.notices)
+    with _loading(context):
+        _load_all(manifest, context, loaded)
+    return loaded
 
+
+def import_ahead(manifest: Manifest, store: Store, namespace: dict[str, Any], folder: Path) -> None:
+    """As `load` would, but with no chunk of a variable. What fails is left for that to report."""
+    context = LoadContext(namespace, folder, ChunkReader(store, ()), manifest.python)
+    with _loading(context):
+        state = _unpickle(manifest.process, context) if manifest.process else None
+        with collector_paused(), process_state.with_paths(state, folder):
+            for module in manifest.imports:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def _loading(context: LoadContext) -> Iterator[None]:
     # Not `catch_warnings`, which would also undo the filters that libraries add as they are imported.
     shown = warnings.showwarning
     warnings.showwarning = _hide_warning
@@ -59,12 +77,11 @@ def load(manifest: Manifest, store: Store, namespace: dict[str, Any], folder: Pa
     try:
         # Libraries such as pandas look for IPython's builtins as they are imported, to tell a notebook from a terminal.
         with shell.builtin_trap if shell else contextlib.nullcontext():
-            _load_all(manifest, context, loaded)
+            yield
     finally:
         loading.reset(token)
         if warnings.showwarning is _hide_warning:
             warnings.showwarning = shown
-    return loaded
 
 
 def _load_all(manifest: Manifest, context: LoadContext, loaded: Loaded) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -126,6 +127,13 @@ def _save(
     return manifest
 
 
+def _is_worth_importing_ahead(module: object) -> bool:
+    if type(module) is not str or module not in sys.modules:
+        return False
+    package = module.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("__main__", "jupyter_gpuext", "cloudpickle")
+
+
 @dataclass
 class _Draft:
     """A part whose buffers are not stored yet."""
@@ -133,6 +141,7 @@ class _Draft:
     names: list[str]
     pickle: Blob
     buffers: list[OutOfBand]
+    modules: list[object]
 
 
 class _Saver:
@@ -165,13 +174,15 @@ class _Saver:
         saved = users(manifest.variables)
         manifest.graphs = [name for name in saved if self._has_usable_graph(name)]
         manifest.named_files = {name: paths for name in saved if (paths := self._named_files[name])}
+        named = (module for part in parts for name in part.names for module in self._alone[name].modules)
+        manifest.imports = [str(module) for module in dict.fromkeys(named) if _is_worth_importing_ahead(module)]
         return manifest
 
     def draft(self, variables: Mapping[str, Any], groups: Groups | None = None) -> _Draft:
         file = PickleFile(self._writer, self._context.secret)
         pickler = NamespacePickler(file, self._context)
         pickler.dump_variables(variables)
-        draft = _Draft(list(variables), file.finish(), file.buffers)
+        draft = _Draft(list(variables), file.finish(), file.buffers, list(pickler.modules))
         if groups:
             objects = [obj for _, obj in pickler.memo.copy().values()]
             groups.add(draft.names[0], objects)

@@ -51,6 +51,12 @@ class Load(HubCall[Loaded], tag="variables.load"):
     body: Body = b""
 
 
+class ImportAhead(HubCall[None], tag="variables.import_ahead"):
+    """Begins the load of a manifest whose variables are still on their way: places its files, and does its imports."""
+
+    body: Body = b""
+
+
 class Clear(HubCall[None], tag="variables.clear"):
     """Starts a new kernel with no variables and no checkpoint."""
 

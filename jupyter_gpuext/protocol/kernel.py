@@ -29,6 +29,12 @@ class Load(Call[Loaded], tag="load"):
     body: Body = b""
 
 
+class ImportAhead(Call[None], tag="import_ahead"):
+    """From the agent: import what the load of this manifest will."""
+
+    body: Body = b""
+
+
 class ChangeEnviron(Call[None], tag="environ"):
     """From the agent: set these environment variables, and remove those that are None."""
 
@@ -78,5 +84,5 @@ class AskLink(Call[LinkState], tag="ask_link"):
     """From a cell, before a save that nobody has asked for."""
 
 
-FromAgent = Save | Load | ChangeEnviron
+FromAgent = Save | Load | ImportAhead | ChangeEnviron
 FromCell = FindLoop | FindStart | LoopResumed | LoopSaved | MidwaySaved | ExpectSave | AskLink

@@ -110,6 +110,8 @@ class CheckpointScheduler:
         self._failure = ""
         #: The last save that the hub asked for and no longer waits for.
         self._called_off: str | None = None
+        #: The checkpoint whose files were put back ahead of its load, with the warnings about them.
+        self._placed_ahead: dict[str, list[str]] = {}
 
     @property
     def head(self) -> str | None:
@@ -121,6 +123,7 @@ class CheckpointScheduler:
             checkpoints.Save.route(self._save_now),
             checkpoints.CancelSave.route(self._cancel_save),
             checkpoints.Load.route(self._load_now),
+            checkpoints.ImportAhead.route(self._import_ahead),
             checkpoints.Clear.route(self._clear),
             SaveFiles.route(lambda _: self.save_files(thorough=True)),
             *self._store_calls.routes,
@@ -458,6 +461,10 @@ class CheckpointScheduler:
 
     async def _put_files_back(self, kernel: KernelProcess, manifest: Manifest) -> list[str]:
         """One that lies in a folder which a set-up cell makes would be in that cell's way, so it comes after it."""
+        placed = self._placed_ahead
+        self._placed_ahead = {}
+        if manifest.id in placed:  # a module may have opened one since, and would go on writing to a replaced file
+            return placed[manifest.id]
         notices, must_wait = await self.files.put_back(manifest, may_wait=bool(manifest.setup))
         if not must_wait:
             return notices
@@ -522,6 +529,13 @@ class CheckpointScheduler:
         async with self._cells.paused() as kernel:
             manifest = Manifest.decode(bytes(call.body))
             return await self._load(kernel, manifest, whole=call.replace, with_files=call.replace)
+
+    async def _import_ahead(self, call: checkpoints.ImportAhead) -> None:
+        manifest = Manifest.decode(bytes(call.body))
+        async with self._cells.paused() as kernel, self.files.loading():
+            if not self.head and manifest.id not in self._placed_ahead:  # the hub asks again after a dropped link
+                self._placed_ahead = {manifest.id: await self._put_files_back(kernel, manifest)}
+                await kernel.side_call(kernel_calls.ImportAhead(call.body))
 
     async def _clear(self, call: checkpoints.Clear) -> None:
         self._was_cleared = True

@@ -182,6 +182,9 @@ class SideChannel:
                 return self._save(call)
             case kernel.Load():
                 return self._load(call)
+            case kernel.ImportAhead():
+                self._variables.import_ahead(self._begin_load(call))
+                return None
             case kernel.ChangeEnviron():
                 self._variables.give_environ(call.change)
                 return None
@@ -200,10 +203,13 @@ class SideChannel:
         self._has_saved = True
         return kernel.Saved(cpu_s, saved)
 
-    def _load(self, call: kernel.Load) -> Loaded:
+    def _begin_load(self, call: kernel.Load | kernel.ImportAhead) -> Manifest:
         BoxKernel.start_folder.enter()
         on_import.read_new_path_files()
-        manifest = Manifest.decode(bytes(call.body))
+        return Manifest.decode(bytes(call.body))
+
+    def _load(self, call: kernel.Load) -> Loaded:
+        manifest = self._begin_load(call)
         loaded = self._variables.restore(manifest) if call.replace else self._variables.add(manifest)
         return Loaded(sorted(loaded.variables), loaded.failed, loaded.notices)
 

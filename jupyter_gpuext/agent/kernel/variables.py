@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ...checkpoint.debugging import untraced
-from ...checkpoint.load import Loaded, load
+from ...checkpoint.load import Loaded, import_ahead, load
 from ...checkpoint.pickling.namespace import drop_variables, user_variables
 from ...checkpoint.save import save
 from ...checkpoint.sources.finder import SourceFinder
@@ -88,6 +88,11 @@ class Saver:
         loaded.notices += notices
         return loaded
 
+    @untraced()
+    def import_ahead(self, manifest: Manifest) -> None:
+        with self._places.restoring(manifest.whereabouts, []):
+            import_ahead(manifest, self.store, self._namespace, self._layout.folder)
+
 
 class Variables:
     """The kernel's variables, with its set-up cells and the cell that made each variable."""
@@ -100,6 +105,7 @@ class Variables:
         self._origins: dict[str, str] = {}
         self._ids: dict[str, int] = {}
         self._count = 0
+        self._imported_for: str | None = None
 
     def before_cell(self, code: str, count: int) -> None:
         self._count = count
@@ -142,12 +148,19 @@ class Variables:
         self._bind(loaded, manifest)
         return loaded
 
+    def import_ahead(self, manifest: Manifest) -> None:
+        self.saver.environ.apply(manifest.environ)
+        self._imported_for = manifest.id
+        self.saver.import_ahead(manifest)
+
     def restore(self, manifest: Manifest) -> Loaded:
         """In place of the present variables. One that the checkpoint could not save keeps its present value."""
         namespace = self._shell.user_ns
         environ = self.saver.environ
         setup = self.setup
-        environ.apply(manifest.environ)
+        if self._imported_for != manifest.id:  # or it would undo what those imports have set for this machine
+            environ.apply(manifest.environ)
+        self._imported_for = None
         notices = []
         made = [name for cell in manifest.setup for name in cell.made]
         if not setup.have_run(manifest.setup) or self.saver.store.missing(manifest.remade):

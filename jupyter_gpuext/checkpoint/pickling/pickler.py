@@ -43,6 +43,8 @@ class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._context = context
         self._reducers: dict[type, libraries.Reducer | None] = {}
         self._sources: dict[str, str | bytecode.InModule | None] = {}
+        #: The modules that the pickle names, and those of the libraries whose objects it holds.
+        self.modules: dict[object, None] = {}
 
     def dump_variables(self, variables: Mapping[str, Any]) -> None:
         containers.dump_ahead(self, self._file, variables, self._context)
@@ -75,6 +77,8 @@ class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _with_cells_of_its_own(self._dynamic_function_reduce(obj))  # a decorator around the patch
         if kind not in self._reducers:
             self._reducers[kind] = libraries.reducer_for(kind)
+            if self._reducers[kind]:
+                self.modules[kind.__module__] = None
         if reducer := self._reducers[kind]:
             return reducer(obj, self._context)
         if kind is types.CodeType:
@@ -94,6 +98,7 @@ class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
             return kind, (), None, None, iter(list(obj.items()))
         if issubclass(kind, types.ModuleType) and sys.modules.get(name := obj.__name__) is obj:
+            self.modules[name] = None
             return revive.module, (name, _submodules(name, len(sys.modules)))
         if issubclass(kind, _FILES) and obj not in (sys.stdout, sys.stderr):
             if not obj.closed:
@@ -101,7 +106,10 @@ class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return revive.closed_file, ()
         if kind.__name__ == "BaseComm" or (kind.__name__ == "Comm" and hasattr(obj, "comm_id")):
             raise NotSaved("it is or holds a channel to the front end")
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and issubclass(kind, type):
+            self.modules[obj.__module__] = None
+        return reduced
 
     def _reduce_any_function(self, function: types.FunctionType) -> Any:
         filename = function.__code__.co_filename
@@ -111,6 +119,7 @@ class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_function(function)
         reduced = super().reducer_override(function)
         if reduced is NotImplemented:
+            self.modules[function.__module__] = None
             return reduced
         if filename not in self._sources:
             self._sources[filename] = bytecode.module_source(function.__globals__.get("__name__"), filename)

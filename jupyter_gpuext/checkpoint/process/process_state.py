@@ -59,8 +59,8 @@ def capture(
 
 
 @contextlib.contextmanager
-def restoring(state: dict[str, Any] | None, folder: Path, notice: Callable[[str], None]) -> Iterator[None]:
-    """The variables load inside this: after the paths that they need, and before the generators that they may use."""
+def with_paths(state: dict[str, Any] | None, folder: Path) -> Iterator[None]:
+    """Inside this, an import finds what it found on the last machine."""
     if state is None:
         yield
         return
@@ -75,6 +75,15 @@ def restoring(state: dict[str, Any] | None, folder: Path, notice: Callable[[str]
         yield
     finally:
         sys.path[:] = [entry for entry in sys.path if entry not in borrowed]
+
+
+@contextlib.contextmanager
+def restoring(state: dict[str, Any] | None, folder: Path, notice: Callable[[str], None]) -> Iterator[None]:
+    """The variables load inside this: after the paths that they need, and before the generators that they may use."""
+    with with_paths(state, folder):
+        yield
+    if state is None:
+        return
     if "writes" in state:
         module_changes.writes.add(Writes.from_lists(*state["writes"]))
     if "loggers" in state:

@@ -236,6 +236,8 @@ class Manifest:
     graphs: list[str] = field(default_factory=list)
     #: By variable, some of the files outside the folder that it names and does not hold.
     named_files: dict[str, list[str]] = field(default_factory=dict)
+    #: Modules that a load imports, in that order. It may import others too.
+    imports: list[str] = field(default_factory=list, compare=False)
 
     @property
     def variables(self) -> list[str]:
@@ -304,6 +306,11 @@ class Manifest:
         new = Manifest(self.python, [], {})
         repeats = self.repeats or self.id
         return replace(self, id=new.id, created=new.created, new_bytes=new_bytes, own_files=files, repeats=repeats)
+
+    def without_variables(self) -> Manifest:
+        """What has to be there before its imports."""
+        kept = ("id", "process", "environ", "own_files", "whereabouts", "imports")
+        return Manifest(self.python, [], {}, **{name: getattr(self, name) for name in kept})
 
     def encode(self) -> bytes:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":")).encode()

@@ -124,11 +124,7 @@ class Lease:
             # What a sleep left on its disk comes home beside the cells, and not before them.
             is_waited_for = not self.restorer.keeps_its_own
             files = self._send_files(beside) if is_waited_for else box.files.before_cell()
-            if self.restorer.has_files_to_place:
-                await box.environment.install(self.restorer.place_files_after(files))
-                await self.restorer.place_earlier_files()
-            else:
-                await box.environment.install(files, self.restorer.upload_head())
+            await self.restorer.prepare_beside(box.environment.install(self.restorer.place_files_after(files)))
 
         await self.group.set_up(set_up_head, transports)
 
@@ -137,8 +133,9 @@ class Lease:
             await self.spare_copy.copy_from(beside.about.folder, beside.files.entries)
         else:
             await self.spare_copy.fetch()
-        await self.group.flush(self._session.report.progress, Effort.BARRIER)
-        await self.box.files.paths.deliver()
+        with self.restorer.giving_way():
+            await self.group.flush(self._session.report.progress, Effort.BARRIER)
+            await self.box.files.paths.deliver()
 
     async def take_up_again(self, transport: Transport) -> None:
         """After the box was stopped and started. All is as it was, but for the running processes."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 
 from ...checkpoint.storage.contents import NOT_FETCHED, lost_by, users
 from ...checkpoint.storage.manifest import Manifest
 from ...checkpoint.storage.store import Store
-from ...link.tasks import together
-from ...model.errors import Damaged, NotFound
+from ...link.tasks import Changes, together
+from ...model.errors import BoxGone, Damaged, GpuextError, NotFound, Unreachable
 from ...model.text import some, with_reasons
 from ...protocol.calls import KillKernel
-from ...protocol.checkpoints import Clear, Load, Save
+from ...protocol.checkpoints import Clear, ImportAhead, Load, Save
 from ...protocol.own_files import BeginSetUp, EndSetUp, PlaceFiles
 from ..checkpoints.saved import SavedCheckpoints
 from ..state.context import SessionContext
@@ -35,10 +36,9 @@ class Restorer:
         self._goes_on = False
         #: A sleep left the session's newest work on the box's disk, and it goes on from that before it is home.
         self.keeps_its_own = False
-
-    @property
-    def has_files_to_place(self) -> bool:
-        return self._files_to_place() is not None
+        self._changes = Changes()
+        self._gives_way = False
+        self._sending_own_files = asyncio.Lock()
 
     async def begin_set_up(self) -> None:
         await self._box.link.call(BeginSetUp(self._checkpoints.credentials))
@@ -47,18 +47,80 @@ class Restorer:
 
     async def end_set_up(self) -> None:
         self._checkpoints.files_from = None
+        self.sources.forget_failures()
         for text in (await self._box.link.call(EndSetUp())).notices:
             self._session.report.warn(text)
 
     async def place_files_after(self, folder: Awaitable[None]) -> None:
         """Before the packages that the user added, since one may be installed from a clone."""
-        await together(folder, self.upload_head())
+        await together(folder, self._upload_own_files())
         await self._place_files(is_early=True)
 
-    async def place_earlier_files(self) -> None:
-        """For a session that starts with new variables. A new kernel on a laptop finds the old one's files too."""
-        if self._checkpoints.files_from:
-            await self._place_files(is_early=False)
+    async def prepare_beside(self, set_up: Awaitable[None]) -> None:
+        """Upload the variables beside `set_up`. Once that has ended, begin what needs all but the variables."""
+        upload = asyncio.ensure_future(self._upload_head())
+
+        async def get_ready() -> None:
+            await set_up
+            if self._checkpoints.files_from:  # a new kernel on a laptop finds the old one's files too
+                await self._place_files(is_early=False)
+            if manifest := self._head_to_send():
+                await together(self.sources.make_ahead(manifest, upload.done), self._import_ahead(manifest))
+
+        await together(upload, get_ready())
+
+    @contextlib.contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """The variables leave the link to the files, so that what waits only for those can run beside their upload."""
+        self._gives_way = True
+        self._changes.notify()
+        try:
+            yield
+        finally:
+            self._gives_way = False
+            self._changes.notify()
+
+    async def _upload_head(self) -> None:
+        """So that `restore_head` finds it there. That deals with one that is damaged."""
+        report = self._session.report
+        manifest = self._head_to_send()
+        if not manifest:
+            return
+        bucket = self._checkpoints.bucket_of(manifest.id)
+
+        def must_wait() -> bool:
+            return self._gives_way and not bucket
+
+        async def send() -> None:
+            with contextlib.suppress(Damaged, NotFound), report.timing("Uploading the variables"):
+                await self._transfer.send(manifest, self._checkpoints.store, report.progress)
+
+        await self._upload_own_files()
+        while must_wait() or not await self._changes.unless(must_wait, send()):
+            await self._changes.until(lambda: not must_wait())
+
+    async def _upload_own_files(self) -> None:
+        if manifest := self._files_to_place():
+            async with self._sending_own_files:
+                with contextlib.suppress(Damaged, NotFound):
+                    await self._transfer.send(manifest, self._checkpoints.store, self._session.report.progress)
+
+    async def _import_ahead(self, manifest: Manifest) -> None:
+        """Only where this kernel goes on to load that checkpoint, and no set-up cell has to run before its imports."""
+        checkpoints = self._checkpoints
+        may_be_superseded = checkpoints.away.writers.keys() - {self._box.id}
+        if not manifest.imports or manifest.setup or self._box.state.checkpoint or may_be_superseded:
+            return
+        report = self._session.report
+        start = manifest.without_variables()
+        try:
+            with report.timing("Imports"):
+                await self._transfer.send(start, checkpoints.store, report.progress)
+                await self._box.link.call(ImportAhead(start.encode()))
+        except (BoxGone, Unreachable):
+            raise
+        except GpuextError as error:  # the load meets it again, and knows what to do
+            report.log(f"Nothing was imported ahead. {error}")
 
     async def _place_files(self, *, is_early: bool) -> None:
         report = self._session.report
@@ -130,12 +192,6 @@ class Restorer:
                 return loaded
             await box.link.call(Save())  # also proves that the kernel starts
             return []
-
-    async def upload_head(self) -> None:
-        """So that `restore_head` finds it there. That deals with one that is damaged."""
-        if manifest := self._head_to_send():
-            with contextlib.suppress(Damaged, NotFound):
-                await self._transfer.send(manifest, self._checkpoints.store, self._session.report.progress)
 
     def _head_to_send(self) -> Manifest | None:
         head = self._session.record.head

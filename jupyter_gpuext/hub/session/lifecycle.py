@@ -322,6 +322,7 @@ class Lifecycle:
         await start.check()
         self._fire(Trigger.RECOVER if start.is_recovery else Trigger.START)
         async with contextlib.AsyncExitStack() as turn:
+            turn.enter_context(session.report.timing_start())
             try:
                 with session.report.timing("Getting the box"):
                     await turn.enter_async_context(self.sharing.turn())

@@ -97,8 +97,8 @@ class BoxEnvironment:
         )
         return True
 
-    async def install(self, files: Awaitable[None] | None = None, variables: Awaitable[None] | None = None) -> None:
-        """The packages, the data and the set-up script, beside the uploads of `files` and `variables`."""
+    async def install(self, files: Awaitable[None] | None = None) -> None:
+        """The packages, the data and the set-up script, beside the upload of `files`."""
         recipe = self._packages.recipe
         settings = self._session.settings
         upload = asyncio.ensure_future(self._timed("Files", files) if files else asyncio.sleep(0))
@@ -122,7 +122,7 @@ class BoxEnvironment:
             if settings.data:
                 await self._timed("Data", self._fetch("data", {"entries": settings.data, "volume": self._volume}))
 
-        await together(upload, *filter(None, [variables]), packages(), data())
+        await together(upload, packages(), data())
         if settings.setup:
             await self._timed("Set-up script", self._run_setup(settings.setup))
 

@@ -19,6 +19,7 @@ from ...model.errors import NotFound
 from ...model.text import printable
 from ...model.units import timestamp
 from ...system import private_opener
+from .stages import Stage, describe_path
 
 PROMPT_TIMEOUT_S = 300
 PROGRESS_INTERVAL_S = 0.2
@@ -147,6 +148,7 @@ class Reporter:
         self._progress_text = ""
         #: Warnings that nobody was waiting for. They are shown with the next cell or command.
         self.unread: deque[str] = deque(maxlen=20)
+        self._stages: list[Stage] | None = None
 
     def log(self, text: str) -> None:
         if not self._log_file:
@@ -230,7 +232,21 @@ class Reporter:
     def timing(self, what: str) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self.log(f"{what} took {time.monotonic() - started:.1f} s")
+        ended = time.monotonic()
+        self.log(f"{what} took {ended - started:.1f} s")
+        if self._stages is not None:
+            self._stages.append(Stage(what, started, ended))
+
+    @contextlib.contextmanager
+    def timing_start(self) -> Iterator[None]:
+        """Logs the critical path through the stages that are timed inside it."""
+        started = time.monotonic()
+        self._stages = []
+        try:
+            yield
+            self.log(describe_path(self._stages, time.monotonic() - started))
+        finally:
+            self._stages = None
 
     def take_back(self, warning: str) -> None:
         """Spare the next cell a warning that reaches the user in another way."""
