@@ -74,6 +74,8 @@ class Plan:
 
 
 async def provision(transport: Transport, plan: Plan, progress: Progress) -> None:
+    # It is packed while the first commands are on their way.
+    sources = asyncio.get_running_loop().run_in_executor(None, _sources, plan.runs_hub)
     output = await Shell(transport, "/").must(
         f"umask 077 && mkdir -p {quote_path(plan.root + '/state')} && echo gpuext:system=$(uname -sm) && {_FIND_GPU}",
         to=f"create {plan.root}",
@@ -111,7 +113,7 @@ async def provision(transport: Transport, plan: Plan, progress: Progress) -> Non
         "kernel_environ": plan.kernel_environ,
     }
     python = _IMAGES_PYTHON if plan.base_python == "python3" else quote_path(plan.base_python or "env/bin/python")
-    archive = await asyncio.to_thread(_archive, {**about, "is_rented": plan.is_rented}, recipe, plan.runs_hub)
+    archive = _archive(await sources, {**about, "is_rented": plan.is_rented}, recipe)
 
     async def install_missing(output: str) -> None:
         missing = {name: needs[name] for name in facts(output, "missing") if name in needs}
@@ -167,13 +169,19 @@ async def _install(shell: Shell, uv: str, oldest: dict[str, list[int]], recipe: 
     )
 
 
-def _archive(plan: dict[str, object], recipe: Recipe, with_hub: bool) -> bytes:
+def _sources(with_hub: bool) -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for source in _PACKAGE.rglob("*.py"):
             if with_hub or source.relative_to(_PACKAGE).parts[0] not in ("hub", "via"):
                 archive.write(source, source.relative_to(_PACKAGE.parent).as_posix())
         archive.write(_PACKAGE / "environment" / "box" / "bootstrap.py", "__main__.py")
+    return data.getvalue()
+
+
+def _archive(sources: bytes, plan: dict[str, object], recipe: Recipe) -> bytes:
+    data = io.BytesIO(sources)
+    with zipfile.ZipFile(data, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("plan.json", json.dumps(plan))
         archive.writestr("constraints.txt", "".join(f"{n}=={v}\n" for n, v in recipe.versions.items()))
         archive.writestr("recipe.json", json.dumps(vars(recipe)))
