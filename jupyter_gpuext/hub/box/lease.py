@@ -116,11 +116,12 @@ class Lease:
             with report.timing("Python and the agent"):
                 await box.start_agent(transports[box.id])
             box.files.box_was_off()
-            await self.group.join(box)
-            await box.files.paths.place()
-            await self.restorer.settle_its_own_work()
-            await box.environment.send_environ()
-            await self.restorer.begin_set_up()
+            with report.timing("Paths and secrets"):
+                await self.group.join(box)
+                await box.files.paths.place()
+                await self.restorer.settle_its_own_work()
+                await box.environment.send_environ()
+                await self.restorer.begin_set_up()
             # What a sleep left on its disk comes home beside the cells, and not before them.
             is_waited_for = not self.restorer.keeps_its_own
             files = self._send_files(beside) if is_waited_for else box.files.before_cell()
