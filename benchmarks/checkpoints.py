@@ -154,7 +154,7 @@ def arrays():
     yield trials.faster("The same: CPU time of all threads", "first", "dill", figure="cpu")
     yield trials.faster("The next, after a 1 MB change", "second", "dill", 10)
     yield trials.under("The same: stored", "second", "stored", 10_000_000)
-    yield trials.faster("Restore in a new process", "restore", "dill", 1)
+    yield trials.faster("Restore in a new process", "restore", "dill", 2)
     yield trials.over_floor("restore", "reading and hashing the bytes")
     yield trials.faster("The same: CPU time of all threads", "restore", "dill", figure="cpu")
     yield trials.under("Extra memory, first checkpoint", "first", "memory", size // 10)

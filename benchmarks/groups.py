@@ -3,6 +3,7 @@
 import importlib
 
 GROUPS = {
+    "pipeline": ["pipeline.wakes"],
     "cells": ["cells.latency", "cells.queue", "cells.output"],
     "debugger": ["debugger.step"],
     "loops": ["loops.overhead"],
